@@ -1,0 +1,13 @@
+# The language level, visibility and warnings of every Kiln target.
+function(kiln_configure_target target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  set_target_properties(${target} PROPERTIES
+    CXX_EXTENSIONS OFF
+    CXX_SCAN_FOR_MODULES OFF
+    CXX_VISIBILITY_PRESET hidden
+    VISIBILITY_INLINES_HIDDEN ON
+    POSITION_INDEPENDENT_CODE ON)
+  # Designated initialisers that leave fields at their defaults are the API's idiom.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+                                           $<$<BOOL:${KILN_WERROR}>:-Werror>)
+endfunction()

@@ -1,0 +1,139 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "kiln/operands.h"
+#include "kiln/types.h"
+
+namespace kiln::conv {
+
+enum class Pass : std::uint8_t {
+  kForward,         // y from x and w
+  kBackwardData,    // dx from dy and w; this is also transposed convolution
+  kBackwardFilter,  // dw from x and dy
+  kBackwardBias,    // dbias from dy
+};
+
+// A gradient has the id, shape and strides of the tensor that it is the gradient of.
+inline constexpr OperandId kX = 'x', kDx = kX;
+inline constexpr OperandId kW = 'w', kDw = kW;
+inline constexpr OperandId kY = 'y', kDy = kY;
+inline constexpr OperandId kBias = 'b', kDbias = kBias;
+inline constexpr OperandId kScale = 's';
+inline constexpr OperandId kZ = 'z';
+// The operands of Problem::second. Its output is kY.
+inline constexpr OperandId kW1 = 'W', kBias1 = 'B', kScale1 = 'S', kZ1 = 'Z';
+
+enum class Layout : std::uint8_t { kChannelsFirst, kChannelsLast };
+
+// Axes are (N, C, spatial...) or (K, C / groups, filter...) whatever the strides, as in PyTorch.
+struct KILN_API Tensor {
+  DataType type = DataType::kF16;
+  Dims shape;
+  Dims strides;  // in elements, none negative; empty means packed channels-first
+
+  static Tensor packed(DataType type, const Dims& shape, Layout layout);
+  // From the first element to the end of the last; zero if there is none.
+  [[nodiscard]] std::int64_t span_bytes() const;
+  bool operator==(const Tensor&) const = default;
+};
+
+// Each list has a value for each spatial axis, or one for all of them, or none for the default.
+struct Window {
+  Dims stride;    // 1
+  Dims pad_low;   // 0
+  Dims pad_high;  // pad_low
+  Dims dilation;  // 1
+  std::int64_t groups = 1;
+  bool flip = false;  // true convolution, not cross-correlation
+  bool operator==(const Window&) const = default;
+};
+
+enum class Activation : std::uint8_t {
+  kIdentity,
+  kRelu,
+  kClippedRelu,  // min(max(v, 0), coefficient); 6 by default
+  kLeakyRelu,    // v > 0 ? v : coefficient * v; 0.01 by default
+  kElu,          // v > 0 ? v : coefficient * (exp(v) - 1); 1 by default
+  kSigmoid,
+  kTanh,
+  kGelu,  // the exact form, with erf
+  kSilu,
+  kExpression,
+};
+
+// out = act(alpha * scale[k] * sum + beta * z + gamma * bias[k]), rounded once, where k is the
+// output's channel. With no residual, z is the old output. With beta = 0, z is never read.
+// The filter and bias gradients take alpha and beta only.
+struct Epilogue {
+  bool bias = false;
+  bool scale = false;
+  // The type of bias, scale and dbias, which are packed: that of y by default, or f32.
+  std::optional<DataType> vector_type;
+  // Has the output's type and shape. It may be the output itself, with the same strides.
+  std::optional<Tensor> residual;
+  Activation activation = Activation::kIdentity;
+  // When false, ReLU and clipped ReLU turn NaN into 0, and the others treat it as 0.
+  bool propagate_nan = true;
+  // For kExpression: CUDA C++ in `v` and `coefficient`, such as "v * tanhf(log1pf(expf(v)))".
+  std::string expression;
+  bool operator==(const Epilogue&) const = default;
+};
+
+enum class MathMode : std::uint8_t { kStrict, kAllowTf32 };
+
+// A forward convolution of the first one's result, which is rounded to its type in between.
+struct SecondConvolution {
+  Tensor w;
+  Tensor y;
+  Window window;
+  Epilogue epilogue;
+  bool operator==(const SecondConvolution&) const = default;
+};
+
+// x, w and y have one type (f16, bf16, f32 or f64), but dw may be f32 beside 16-bit x and dy.
+// The bias gradient needs y alone.
+struct Problem {
+  Pass pass = Pass::kForward;
+  Tensor x;
+  Tensor w;
+  Tensor y;  // with `second`, the tensor in between, whose strides are ignored
+  Window window;
+  Epilogue epilogue;
+  MathMode math = MathMode::kStrict;
+  std::optional<SecondConvolution> second;
+  bool operator==(const Problem&) const = default;
+};
+
+// The epilogue's numbers. They are given at each execution, and never cause a compile.
+struct Scalars {
+  double alpha = 1;
+  std::optional<double> beta;  // 1 with a residual, else 0
+  double gamma = 1;
+  std::optional<double> coefficient;  // see Activation
+};
+
+// The shape of y.
+KILN_API Dims output_shape(const Dims& x, const Dims& w, const Window& window);
+// The shape of x for a transposed convolution of `y`.
+KILN_API Dims transposed_shape(const Dims& y, const Dims& w, const Window& window,
+                               const Dims& output_padding = {});
+
+// The problem with every default spelt out. Throws an Error with the field and its values if the
+// problem is invalid.
+KILN_API Problem validated(Problem problem);
+
+// One line that holds every field: equal for equal validated problems, and for no others.
+KILN_API std::string describe(const Problem& problem);
+
+// "fwd", "dgrad", "wgrad", "bgrad"; "identity", "relu", "clipped_relu" and so on.
+KILN_API std::string_view to_string(Pass pass);
+KILN_API std::string_view to_string(Activation activation);
+KILN_API std::optional<Pass> parse_pass(std::string_view name);
+KILN_API std::optional<Activation> parse_activation(std::string_view name);
+KILN_API double default_coefficient(Activation activation);
+
+}  // namespace kiln::conv

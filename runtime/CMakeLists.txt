@@ -1,0 +1,5 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_library(kiln_runtime OBJECT ${sources})
+kiln_configure_target(kiln_runtime)
+target_include_directories(kiln_runtime PUBLIC include PRIVATE .)
+target_link_libraries(kiln_runtime PRIVATE kiln_dependencies)

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kiln/device.h"
+#include "kiln/types.h"
+
+namespace kiln {
+
+struct Param {
+  enum class Kind { kPointer, kScalar, kStruct, kTensorMap };
+
+  std::string name;
+  Kind kind = Kind::kPointer;
+  DataType type = DataType::kU8;  // of the scalar, or of what the pointer points to
+  Role role = Role::kInput;
+  std::string count;          // pointers: an expression for the elements; may be empty
+  std::size_t size = 0;       // structs: bytes
+  std::size_t alignment = 0;  // a promise: the address or value is a multiple of this
+};
+
+// One kernel, as pack.json describes it. Geometry is in integer expressions over the scalars.
+struct KernelSpec {
+  std::string name;
+  std::string entry;                         // a C++ name such as "saxpy<float>"; `name` if empty
+  std::optional<std::vector<Param>> params;  // the signature
+  std::vector<std::string> grid;             // empty: the caller gives the geometry
+  std::vector<std::string> block;
+  std::vector<std::string> cluster;
+  std::string shared;
+  bool cooperative = false;
+  bool dependent = false;
+  int max_registers = 0;
+};
+
+struct Source {
+  std::string text;
+  std::string name = "kernel.cu";  // as compiler messages show it
+  std::vector<std::string> options;
+  std::map<std::string, std::string> headers;  // include name to text
+  std::vector<std::filesystem::path> include_dirs;
+};
+
+struct PackData;
+
+// An immutable set of kernels. Cheap to copy, and safe to share between threads.
+class KILN_API KernelPack {
+ public:
+  static KernelPack open(const std::filesystem::path& path);
+  static KernelPack from_source(Source source, std::vector<KernelSpec> kernels);
+  // PTX, cubin or fatbin, told apart by content. The bytes are copied.
+  static KernelPack from_image(std::span<const std::byte> image, std::vector<KernelSpec> kernels);
+  // A pack folder held in memory: relative path to content.
+  static KernelPack from_memory(std::map<std::string, std::string> files);
+
+  [[nodiscard]] std::vector<std::string> names() const;
+  [[nodiscard]] const KernelSpec& spec(std::string_view name) const;
+  // The folder or source that it came from, for messages.
+  [[nodiscard]] const std::string& origin() const;
+
+  // Opaque outside the runtime.
+  explicit KernelPack(std::shared_ptr<const PackData> data) : data_(std::move(data)) {}
+  [[nodiscard]] const std::shared_ptr<const PackData>& data() const { return data_; }
+
+ private:
+  std::shared_ptr<const PackData> data_;
+};
+
+// Loadable code for one kernel and target.
+struct CompiledKernel {
+  enum class Origin { kPack, kDiskCache, kCompiler };
+
+  std::shared_ptr<const std::string> image;  // cubin, fatbin, or PTX
+  std::string symbol;                        // the lowered name
+  std::string log;                           // the compiler's, also after a cache hit
+  Origin origin = Origin::kPack;
+  double seconds = 0;
+};
+
+}  // namespace kiln

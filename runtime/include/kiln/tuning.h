@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+namespace kiln {
+
+// The winner of a timed search.
+struct TuningRecord {
+  std::string device;  // DeviceInfo::name, architecture and SM count; see tuning_device()
+  std::string key;     // what was tuned, with the version of its kernels
+  std::string choice;  // the winner, in the tuner's own words
+  double microseconds = 0;
+  bool operator==(const TuningRecord&) const = default;
+};
+
+}  // namespace kiln

@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# kiln_add_test(NAME [GPU] SOURCES globs... [LIBRARIES targets...])
+# Tests run in the repository's root, and name their data by relative path.
+function(kiln_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg GPU "" "SOURCES;LIBRARIES")
+  file(GLOB sources CONFIGURE_DEPENDS ${arg_SOURCES})
+  add_executable(${name} ${sources})
+  kiln_configure_target(${name})
+  # Tests spend their time in the library; optimising them only slows the build.
+  target_compile_options(${name} PRIVATE -O0)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name} PRIVATE kiln_internal ${arg_LIBRARIES} GTest::gmock_main)
+  set(label host)
+  if(arg_GPU)
+    set(label gpu)
+  endif()
+  gtest_discover_tests(${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} DISCOVERY_MODE PRE_TEST
+                       PROPERTIES LABELS ${label} TIMEOUT 900)
+endfunction()
+
+file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(list ${lists})
+  cmake_path(GET list PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,1 @@
+# The kiln command and the benchmarks.
