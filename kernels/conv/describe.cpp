@@ -1,0 +1,66 @@
+#include <fmt/format.h>
+
+#include "kiln/conv/problem.h"
+
+namespace kiln::conv {
+namespace {
+
+std::string describe(const Tensor& tensor) {
+  return fmt::format("{}[{}/{}]", to_string(tensor.type), to_string(tensor.shape),
+                     to_string(tensor.strides));
+}
+
+std::string describe(const Window& window) {
+  return fmt::format(" stride={} pad={}:{} dilation={} groups={}{}", to_string(window.stride),
+                     to_string(window.pad_low), to_string(window.pad_high),
+                     to_string(window.dilation), window.groups, window.flip ? " flip" : "");
+}
+
+// Escaped, so that the text stays on one line and can't pass for another field.
+std::string quoted(std::string_view text) {
+  std::string result = "\"";
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (byte < ' ' || c == '"' || c == '\\') {
+      result += fmt::format("\\x{:02x}", byte);
+    } else {
+      result += c;
+    }
+  }
+  return result + '"';
+}
+
+std::string describe(const Epilogue& epilogue, DataType data) {
+  std::string text;
+  if (epilogue.scale) text += " scale";
+  if (epilogue.bias) text += " bias";
+  if (epilogue.vector_type.value_or(data) != data) {
+    text += fmt::format(" vectors={}", to_string(*epilogue.vector_type));
+  }
+  if (epilogue.residual) text += " z=" + describe(*epilogue.residual);
+  if (epilogue.activation != Activation::kIdentity) {
+    text += fmt::format(" {}", to_string(epilogue.activation));
+  }
+  if (!epilogue.expression.empty()) text += "=" + quoted(epilogue.expression);
+  if (!epilogue.propagate_nan) text += " drop_nan";
+  return text;
+}
+
+}  // namespace
+
+std::string describe(const Problem& problem) {
+  std::string text(to_string(problem.pass));
+  // The bias gradient may leave these two out.
+  if (problem.x != Tensor{}) text += " x=" + describe(problem.x);
+  if (problem.w != Tensor{}) text += " w=" + describe(problem.w);
+  text += " y=" + describe(problem.y) + describe(problem.window) +
+          describe(problem.epilogue, problem.y.type);
+  if (problem.math == MathMode::kAllowTf32) text += " tf32";
+  if (const auto& second = problem.second) {
+    text += fmt::format(" then w={} y={}{}{}", describe(second->w), describe(second->y),
+                        describe(second->window), describe(second->epilogue, second->y.type));
+  }
+  return text;
+}
+
+}  // namespace kiln::conv
