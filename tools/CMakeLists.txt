@@ -1,1 +1,20 @@
-# The kiln command and the benchmarks.
+find_package(CLI11 REQUIRED)
+
+# File formats and the verifier, which the command, the benchmarks and the tests share.
+file(GLOB sources CONFIGURE_DEPENDS formats/*.cpp verify/*.cpp)
+add_library(kiln_tools STATIC ${sources})
+kiln_configure_target(kiln_tools)
+target_include_directories(kiln_tools PUBLIC .)
+target_link_libraries(kiln_tools PUBLIC kiln_internal)
+
+file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(kiln_cli ${sources})
+kiln_configure_target(kiln_cli)
+set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
+target_link_libraries(kiln_cli PRIVATE kiln_tools CLI11::CLI11)
+# Optimising the argument parser doubles its build time and gains nothing.
+set_source_files_properties(cli/command.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+if(KILN_BUILD_TESTS)
+  add_subdirectory(bench)
+endif()

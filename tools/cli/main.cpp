@@ -1,0 +1,11 @@
+#include "cli/command.h"
+
+namespace kiln::cli {
+namespace {
+
+void declare(Command root) { add_info(root); }
+
+}  // namespace
+}  // namespace kiln::cli
+
+int main(int argc, char** argv) { return kiln::cli::Command::main(argc, argv, kiln::cli::declare); }
