@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -25,6 +26,25 @@ struct Param {
   std::string count;          // pointers: an expression for the elements; may be empty
   std::size_t size = 0;       // structs: bytes
   std::size_t alignment = 0;  // a promise: the address or value is a multiple of this
+  std::vector<int> box;       // tensor maps: the box that the kernel copies, innermost axis first
+  int swizzle = 0;            // tensor maps: bytes
+  bool operator==(const Param&) const = default;
+};
+
+// A hidden pointer that follows the parameters. It is null when `bytes` is zero; otherwise it is
+// one more workspace, of `bytes` for each block of the grid.
+struct Scratch {
+  std::size_t bytes = 0;
+  std::size_t alignment = 1;
+  bool operator==(const Scratch&) const = default;
+};
+
+// An integer that expressions use by name, and the entry and options as ${name}.
+struct Tunable {
+  std::string name;
+  std::vector<std::int64_t> values;
+  std::int64_t default_value = 0;
+  bool operator==(const Tunable&) const = default;
 };
 
 // One kernel, as pack.json describes it. Geometry is in integer expressions over the scalars.
@@ -32,13 +52,18 @@ struct KernelSpec {
   std::string name;
   std::string entry;                         // a C++ name such as "saxpy<float>"; `name` if empty
   std::optional<std::vector<Param>> params;  // the signature
-  std::vector<std::string> grid;             // empty: the caller gives the geometry
+  std::vector<std::string> grid;             // empty: the caller gives it
   std::vector<std::string> block;
   std::vector<std::string> cluster;
   std::string shared;
   bool cooperative = false;
   bool dependent = false;
   int max_registers = 0;
+  bool grid_in_clusters = false;        // the grid counts clusters, not blocks
+  std::vector<std::string> workspaces;  // bytes of each, for a kernel with no signature
+  std::vector<Scratch> scratch;
+  std::vector<Tunable> tunables;
+  bool operator==(const KernelSpec&) const = default;
 };
 
 struct Source {
@@ -54,6 +79,7 @@ struct PackData;
 // An immutable set of kernels. Cheap to copy, and safe to share between threads.
 class KILN_API KernelPack {
  public:
+  // A pack folder or its pack.json, or what MindSpore AKG or Triton left on disk.
   static KernelPack open(const std::filesystem::path& path);
   static KernelPack from_source(Source source, std::vector<KernelSpec> kernels);
   // PTX, cubin or fatbin, told apart by content. The bytes are copied.

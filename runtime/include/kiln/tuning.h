@@ -2,6 +2,8 @@
 
 #include <string>
 
+#include "kiln/device.h"
+
 namespace kiln {
 
 // The winner of a timed search.
@@ -12,5 +14,8 @@ struct TuningRecord {
   double microseconds = 0;
   bool operator==(const TuningRecord&) const = default;
 };
+
+// The device as records name it: "NVIDIA H100 80GB HBM3, sm_90, 132 SMs".
+KILN_API std::string tuning_device(const DeviceInfo& device);
 
 }  // namespace kiln
