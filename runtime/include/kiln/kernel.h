@@ -1,10 +1,15 @@
 #pragma once
 
+#include <array>
+#include <concepts>
+#include <cstddef>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "kiln/launch.h"
 #include "kiln/pack.h"
+#include "kiln/value.h"
 
 namespace kiln {
 
@@ -15,18 +20,104 @@ struct KernelResources {
   int max_threads = 0;
 };
 
+struct Occupancy {
+  int blocks_per_sm = 0;
+  double fraction = 0;  // of the SM's threads
+  int clusters = 0;     // that the device can hold at once; 0 for a geometry without clusters
+};
+
+class Program;
+
 // A launchable kernel. It belongs to no context: a launch finds the function through its stream.
+// Thread-safe. A warm launch takes no lock and allocates nothing.
 class KILN_API Kernel {
  public:
+  explicit Kernel(std::unique_ptr<Program> program);  // for the manager
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
   virtual ~Kernel();
 
-  void launch(const Launch& launch, Stream stream) const;
+  // With the pack's geometry. Numbers are converted to the signature's types if they fit.
+  template <class... Args>
+  void launch(Stream stream, const Args&... args) const {
+    launch_values(pack_values(args...), stream);
+  }
+  // With the caller's geometry.
+  template <class... Args>
+  void launch(const Geometry& geometry, Stream stream, const Args&... args) const {
+    launch_values(geometry, pack_values(args...), stream);
+  }
+  // With the caller's grid, and the rest from the pack.
+  template <std::same_as<Dim3> Grid, class... Args>
+  void launch(const Grid& grid, Stream stream, const Args&... args) const {
+    launch_grid(grid, pack_values(args...), stream);
+  }
+
+  // The same three, for arguments whose types are known only at run time.
+  void launch_values(Values values, Stream stream) const;
+  void launch_values(const Geometry& geometry, Values values, Stream stream) const;
+  void launch_grid(const Dim3& grid, Values values, Stream stream) const;
+
+  void launch(const Lists& lists, Stream stream) const;
+  void launch(const Geometry& geometry, const Lists& lists, Stream stream) const;
+
+  // With declared buffers. The pack's signature and geometry play no part.
+  virtual void launch(const Launch& launch, Stream stream) const;
 
   // Compiles and loads for the stream's context, so that the first launch there doesn't.
+  // Unless the stream is capturing, it also trims the manager.
   void preload(Stream stream = nullptr) const;
 
   [[nodiscard]] const std::string& name() const;
+  [[nodiscard]] const KernelPack& pack() const;
+  // Its `params` is the signature.
+  [[nodiscard]] const KernelSpec& spec() const;
+
+  // `scalars` are the parameters that aren't pointers, as in Lists. The stream's device is asked
+  // only if an expression names sm_count.
+  [[nodiscard]] Geometry geometry(Values scalars = {}, Stream stream = nullptr) const;
+  // Bytes for each entry of Lists::workspaces.
+  [[nodiscard]] std::vector<std::size_t> workspace_sizes(Values scalars = {},
+                                                         Stream stream = nullptr) const;
+  [[nodiscard]] std::vector<std::size_t> workspace_sizes(const Geometry& geometry, Values scalars,
+                                                         Stream stream = nullptr) const;
+
+  // These load the kernel into the stream's context. The handles live as long as this object.
   [[nodiscard]] KernelResources resources(Stream stream = nullptr) const;
+  [[nodiscard]] Occupancy occupancy(const Geometry& geometry, Stream stream = nullptr) const;
+  [[nodiscard]] CUfunc_st* function(Stream stream = nullptr) const;
+  [[nodiscard]] CUmod_st* module(Stream stream = nullptr) const;
+
+  // Opaque outside the runtime.
+  [[nodiscard]] Program& program() const { return *program_; }
+
+ protected:
+  // Every typed launch comes here. At most one of `geometry` and `grid` is given.
+  virtual void submit(const Geometry* geometry, const Dim3* grid, Values values,
+                      Stream stream) const;
+
+ private:
+  template <class... Args>
+  static std::array<Value, sizeof...(Args)> pack_values(const Args&... args) {
+    return {Value::of(args)...};
+  }
+
+  std::unique_ptr<Program> program_;
+};
+
+// What a manager hands out when debugging is on. It checks the arguments, and waits for the stream
+// before and after each launch: an Error with kAlreadyBroken blames earlier work, and one with
+// kKernelFailed this kernel. Under stream capture it checks only what needs no waiting.
+class KILN_API DebugKernel : public Kernel {
+ public:
+  using Kernel::Kernel;
+  using Kernel::launch;
+
+  void launch(const Launch& launch, Stream stream) const override;
+
+ protected:
+  void submit(const Geometry* geometry, const Dim3* grid, Values values,
+              Stream stream) const override;
 };
 
 }  // namespace kiln

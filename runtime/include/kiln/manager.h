@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -28,12 +29,17 @@ struct ManagerOptions {
   std::optional<bool> jit;                                      // KILN_JIT
   std::optional<bool> tune;                                     // KILN_TUNE
   std::optional<std::filesystem::path> dump_dir;                // KILN_DUMP_DIR
+  std::optional<std::uint64_t> dump_max;                        // KILN_DUMP_MAX; bytes for each
+  std::optional<std::size_t> max_modules;                       // KILN_MAX_MODULES; see trim()
+  std::optional<bool> nvtx;                                     // KILN_NVTX
   int device = 0;           // whose primary context serves when no context is current
   int compile_threads = 0;  // 0: one for each core
 };
 
 struct GetOptions {
   bool defer = false;  // don't compile now: leave it to the first launch or preload
+  // Resolve and load the code afresh. Kernels already handed out stay valid, with the old code.
+  bool reload = false;
 };
 
 struct Statistics {
@@ -44,6 +50,8 @@ struct Statistics {
   std::uint64_t loads = 0;
   std::uint64_t unloads = 0;
   double compile_seconds = 0;
+  std::uint64_t kernels = 0;  // held by the manager now
+  std::uint64_t modules = 0;  // loaded now
 };
 
 // Compiles, caches and loads kernels. Thread-safe. Kernels may outlive their manager.
@@ -57,6 +65,16 @@ class KILN_API KernelManager {
   // With a GPU present this compiles for it, so that errors show here.
   std::shared_ptr<Kernel> get(const KernelPack& pack, std::string_view name,
                               const GetOptions& options = {});
+
+  // Compiles the pack's kernels in parallel, and loads them into the stream's context.
+  void preload(const KernelPack& pack, Stream stream = nullptr);
+
+  // Forgets the least recently used kernels that nobody holds until max_modules are left, and
+  // unloads each module that no kernel and no graph can run. Returns how many it unloaded.
+  // Unloading waits for the device, so nothing is unloaded if `stream` is capturing.
+  std::size_t trim(Stream stream = nullptr);
+  // The same, down to `keep` modules.
+  std::size_t trim_to(std::size_t keep, Stream stream = nullptr);
 
   // Memory, then packs, then the disk cache, then NVRTC. Needs no GPU and no driver.
   CompiledKernel compile(const KernelPack& pack, std::string_view name, Arch arch);
@@ -74,7 +92,9 @@ class KILN_API KernelManager {
 
   // The current context's device, or else the one in the options. Throws when there is none.
   [[nodiscard]] const DeviceInfo& device() const;
-  // With every field filled in.
+  // The device that a launch on `stream` would run on.
+  [[nodiscard]] const DeviceInfo& device(Stream stream) const;
+  // With every field filled in. An empty dump_dir means none.
   [[nodiscard]] const ManagerOptions& options() const;
   [[nodiscard]] Statistics statistics() const;
 
