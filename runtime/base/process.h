@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <mutex>
 
 namespace kiln {
@@ -7,8 +9,12 @@ namespace kiln {
 // State that is never destroyed, so that other globals and running threads may use it during exit.
 template <class T>
 T& immortal() {
-  static T* const instance = new T();
-  return *instance;
+  // Not a guarded static, whose guard a forked child could find taken.
+  static constinit std::atomic<T*> instance{nullptr};
+  T* known = instance.load(std::memory_order_acquire);
+  if (known != nullptr) return *known;
+  auto made = std::make_unique<T>();
+  return instance.compare_exchange_strong(known, made.get()) ? *made.release() : *known;
 }
 
 // Guards the runtime's small tables. It is held across fork(), so a child never finds it taken.

@@ -1,12 +1,10 @@
 #include "launch/options.h"
 
-#include <atomic>
 #include <charconv>
 #include <sstream>
 
 #include "base/fail.h"
 #include "base/settings.h"
-#include "kiln/log.h"
 
 namespace kiln {
 namespace {
@@ -31,11 +29,7 @@ fs::path cache_dir() {
   const fs::path base = environment("XDG_CACHE_HOME").value_or("");
   if (base.is_absolute()) return base / "kiln";
   if (const auto home = environment("HOME")) return fs::path(*home) / ".cache" / "kiln";
-  static constinit std::atomic_flag warned;
-  if (!warned.test_and_set()) {
-    log(LogLevel::kWarn, "no disk cache: none of KILN_CACHE_DIR, XDG_CACHE_HOME and HOME is set");
-  }
-  return "off";
+  return {};
 }
 
 std::vector<fs::path> pack_path() {
@@ -68,7 +62,7 @@ ManagerOptions resolve_options(ManagerOptions options) {
   }
   if (!options.debug) options.debug = debug_mode();
   if (!options.cache_dir) options.cache_dir = cache_dir();
-  if (options.cache_dir->empty() || lower_case(options.cache_dir->native()) == "off") {
+  if (lower_case(options.cache_dir->native()) == "off") {
     options.cache_dir = "off";
   }
   if (!options.cache_max) {

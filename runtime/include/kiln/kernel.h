@@ -76,6 +76,8 @@ class KILN_API Kernel {
   // `scalars` are the parameters that aren't pointers, as in Lists. The stream's device is asked
   // only if an expression names sm_count.
   [[nodiscard]] Geometry geometry(Values scalars = {}, Stream stream = nullptr) const;
+  [[nodiscard]] Geometry geometry_for_grid(const Dim3& grid, Values scalars = {},
+                                           Stream stream = nullptr) const;
   // Bytes for each entry of Lists::workspaces.
   [[nodiscard]] std::vector<std::size_t> workspace_sizes(Values scalars = {},
                                                          Stream stream = nullptr) const;

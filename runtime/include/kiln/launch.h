@@ -31,7 +31,7 @@ struct Geometry {
   bool operator==(const Geometry&) const = default;
 };
 
-// The bytes of one kernel parameter.
+// The bytes of one kernel parameter. Null data stands for zeros.
 struct Argument {
   const void* data = nullptr;
   std::size_t size = 0;
@@ -42,8 +42,8 @@ struct BufferView {
   std::string_view name;
   Role role = Role::kInput;
   DataType type = DataType::kU8;
-  Dims shape;
-  Dims strides;  // in elements
+  Dims shape;    // empty if the size is unknown; the address may then be null
+  Dims strides;  // in elements; empty if dense
 };
 
 // Where a buffer's address enters the arguments.

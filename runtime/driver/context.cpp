@@ -1,0 +1,42 @@
+#include "driver/context.h"
+
+#include "driver/device.h"
+
+namespace kiln::driver {
+
+CUcontext ContextScope::primary_context(int ordinal) {
+  const Device& device = device_at(ordinal);
+  CUcontext context = device.primary.load();
+  unsigned flags = 0;
+  int active = 0;
+  check(api().primary_get_state(device.handle, &flags, &active), "find the primary context");
+  // After a device reset, only retaining it again brings it back.
+  if (context == nullptr || active == 0) {
+    check(api().primary_retain(&context, device.handle), "start the primary context");
+    device.primary = context;
+  }
+  return context;
+}
+
+void ContextScope::push() {
+  check(api().ctx_push(context_.handle), "make the stream's context current");
+  pushed_ = true;
+}
+
+void ContextScope::pop() {
+  CUcontext popped = nullptr;
+  api().ctx_pop(&popped);
+}
+
+bool is_alive(const Context& context) {
+  unsigned long long id = 0;
+  return api().ctx_get_id(context.handle, &id) == CUDA_SUCCESS && id == context.id;
+}
+
+RelaxedCapture::RelaxedCapture() {
+  check(api().exchange_capture_mode(&mode_), "relax the thread's capture mode");
+}
+
+RelaxedCapture::~RelaxedCapture() { api().exchange_capture_mode(&mode_); }
+
+}  // namespace kiln::driver

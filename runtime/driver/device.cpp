@@ -1,0 +1,98 @@
+#include "driver/device.h"
+
+#include <array>
+#include <map>
+#include <memory>
+
+#include "base/fail.h"
+#include "base/process.h"
+#include "driver/context.h"
+
+namespace kiln::driver {
+namespace {
+
+std::unique_ptr<Device> query(CUdevice handle) {
+  const auto get = [handle](CUdevice_attribute attribute) {
+    int value = 0;
+    check(api().device_get_attribute(&value, attribute, handle), "read the device's attributes");
+    return value;
+  };
+  std::array<char, 256> name{};
+  check(api().device_get_name(name.data(), name.size() - 1, handle), "read the device's name");
+
+  auto device = std::make_unique<Device>();
+  device->handle = handle;
+  DeviceInfo& info = device->info;
+  info.name = name.data();
+  info.arch.major = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  info.arch.minor = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  info.arch.suffix = info.arch.major >= 9 ? 'a' : '\0';
+  info.sm_count = get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  info.max_threads_per_sm = get(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+  info.registers_per_sm = get(CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR);
+  info.shared_per_block = get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  info.shared_per_sm = get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  info.l2_bytes = get(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  device->max_grid = {get(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X),
+                      get(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y),
+                      get(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z)};
+  device->max_block = {get(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X),
+                       get(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y),
+                       get(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z)};
+  device->reads_pageable_memory = get(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0;
+  return device;
+}
+
+const Device& device_with(CUdevice handle) {
+  auto& devices = immortal<std::map<CUdevice, std::unique_ptr<Device>>>();
+  {
+    const std::lock_guard lock(table_mutex());
+    if (const auto found = devices.find(handle); found != devices.end()) return *found->second;
+  }
+  auto device = query(handle);
+  const std::lock_guard lock(table_mutex());
+  return *devices.try_emplace(handle, std::move(device)).first->second;
+}
+
+}  // namespace
+
+const Device& device_at(int ordinal) {
+  CUdevice handle = 0;
+  const CUresult result = api().device_get(&handle, ordinal);
+  if (result == CUDA_ERROR_INVALID_DEVICE) {
+    throw Error(ErrorCode::kNotFound,
+                fmt::format("there is no device {}: the driver sees {}", ordinal, device_count()),
+                result);
+  }
+  check(result, "find the device");
+  return device_with(handle);
+}
+
+const Device& current_device() {
+  CUdevice handle = 0;
+  check(api().ctx_get_device(&handle), "find the context's device");
+  return device_with(handle);
+}
+
+const Device& device_of(Stream stream, int fallback_ordinal) {
+  if (is_default(stream) && current_context() == nullptr) return device_at(fallback_ordinal);
+  const ContextScope scope(stream, fallback_ordinal);
+  return current_device();
+}
+
+}  // namespace kiln::driver
+
+namespace kiln {
+
+DeviceInfo DeviceInfo::query(int ordinal) { return driver::device_at(ordinal).info; }
+
+int device_count() {
+  try {
+    int count = 0;
+    return driver::api().device_get_count(&count) == CUDA_SUCCESS ? count : 0;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
+}  // namespace kiln

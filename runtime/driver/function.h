@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "driver/module.h"
+#include "kiln/kernel.h"
+
+namespace kiln::driver {
+
+// "grid 4x1x1, block 256x1x1", and whatever else is set.
+std::string describe(const Geometry& geometry);
+
+inline bool is_empty(const Dim3& grid) {
+  return (grid.x == 0 || grid.y == 0 || grid.z == 0) && grid.x >= 0 && grid.y >= 0 && grid.z >= 0;
+}
+
+// One entry of a module, ready to launch. Every member needs the module's context to be current.
+class Function {
+ public:
+  // `name` is for messages.
+  Function(std::shared_ptr<Module> module, const std::string& symbol, std::string name,
+           const Device& device);
+
+  // Throws an Error that gives the numbers of the limit that `geometry` breaks.
+  void check_limits(const Geometry& geometry) const;
+  // Checks the limits, pins the module if the stream is capturing, and launches.
+  void launch(const Geometry& geometry, void** params, Stream stream) const;
+  [[nodiscard]] Occupancy occupancy(const Geometry& geometry) const;
+
+  [[nodiscard]] CUfunction handle() const { return handle_; }
+  [[nodiscard]] const Module& module() const { return *module_; }
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] const KernelResources& resources() const { return resources_; }
+  [[nodiscard]] const std::vector<std::size_t>& param_sizes() const { return param_sizes_; }
+
+ private:
+  [[nodiscard]] int attribute(CUfunction_attribute which) const;
+  void check_axes(std::string_view what, const Dim3& size, const Dim3& most) const;
+  void check_cluster(const Geometry& geometry) const;
+  [[noreturn]] void explain_refusal(CUresult result, const Geometry& geometry) const;
+
+  std::shared_ptr<Module> module_;
+  std::string name_;
+  const Device& device_;
+  CUfunction handle_ = nullptr;
+  KernelResources resources_;
+  std::int64_t max_dynamic_shared_ = 0;
+  Dim3 compiled_cluster_;  // from __cluster_dims__
+  std::vector<std::size_t> param_sizes_;
+};
+
+}  // namespace kiln::driver

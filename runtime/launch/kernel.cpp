@@ -1,0 +1,164 @@
+#include "kiln/kernel.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/trace.h"
+#include "launch/arguments.h"
+
+namespace kiln {
+namespace {
+
+// The kernel's function for a stream, with that stream's context current.
+struct InContext {
+  InContext(Program& program, Stream stream)
+      : scope(stream, program.options().device), function(program.function(scope.context())) {}
+
+  driver::ContextScope scope;
+  const driver::Function& function;
+};
+
+// Sizes can be asked for with no GPU, unless they depend on it.
+int sm_count_if_named(const Program& program, Stream stream) {
+  const KernelSpec& spec = program.spec();
+  std::string text = spec.shared;
+  for (const auto* list : {&spec.grid, &spec.block, &spec.cluster, &spec.workspaces}) {
+    for (const std::string& expression : *list) text += expression;
+  }
+  if (spec.params) {
+    for (const Param& param : *spec.params) text += param.count;
+  }
+  if (text.find("sm_count") == std::string::npos) return 0;
+  return driver::device_of(stream, program.options().device).info.sm_count;
+}
+
+std::size_t checked_bytes(const Program& program, std::initializer_list<std::int64_t> factors) {
+  std::int64_t bytes = 1;
+  for (const std::int64_t factor : factors) {
+    if (factor < 0 || __builtin_mul_overflow(bytes, factor, &bytes)) {
+      fail(ErrorCode::kInvalidArgument, "a workspace of {} has a negative or overflowing size",
+           program.label());
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Kernel::Kernel(std::unique_ptr<Program> program) : program_(std::move(program)) {}
+Kernel::~Kernel() = default;
+
+void Kernel::launch_values(Values values, Stream stream) const {
+  submit(nullptr, nullptr, values, stream);
+}
+
+void Kernel::launch_values(const Geometry& geometry, Values values, Stream stream) const {
+  submit(&geometry, nullptr, values, stream);
+}
+
+void Kernel::launch_grid(const Dim3& grid, Values values, Stream stream) const {
+  submit(nullptr, &grid, values, stream);
+}
+
+void Kernel::launch(const Lists& lists, Stream stream) const {
+  submit(nullptr, nullptr, ArrangedValues(*program_, lists).get(), stream);
+}
+
+void Kernel::launch(const Geometry& geometry, const Lists& lists, Stream stream) const {
+  submit(&geometry, nullptr, ArrangedValues(*program_, lists).get(), stream);
+}
+
+void Kernel::submit(const Geometry* geometry, const Dim3* grid, Values values,
+                    Stream stream) const {
+  Program& program = *program_;
+  const TraceRange range(*program.options().nvtx, "launch", program.spec().name);
+  TypedArguments arguments(program, values);
+  const InContext in(program, stream);
+  // A signature was checked against the binary at load.
+  if (!program.spec().params) check_against_binary(program, in.function, arguments.arguments());
+  const Geometry chosen = geometry != nullptr
+                              ? *geometry
+                              : arguments.geometry(grid, in.function.device().info.sm_count);
+  if (!driver::is_empty(chosen.grid)) in.function.launch(chosen, arguments.params(), stream);
+}
+
+void Kernel::launch(const Launch& launch, Stream stream) const {
+  if (driver::is_empty(launch.geometry.grid)) return;
+  Program& program = *program_;
+  const TraceRange range(*program.options().nvtx, "launch", program.spec().name);
+  const InContext in(program, stream);
+  check_against_binary(program, in.function, launch.arguments);
+  in.function.launch(launch.geometry, DeclaredArguments(program, launch).params(), stream);
+}
+
+void Kernel::preload(Stream stream) const {
+  const InContext in(*program_, stream);
+  program_->services().trim(*program_->options().max_modules, stream);
+}
+
+const std::string& Kernel::name() const { return spec().name; }
+const KernelPack& Kernel::pack() const { return program_->pack(); }
+const KernelSpec& Kernel::spec() const { return program_->spec(); }
+
+Geometry Kernel::geometry(Values scalars, Stream stream) const {
+  return TypedArguments(*program_, ArrangedValues(*program_, scalars).get())
+      .geometry(nullptr, sm_count_if_named(*program_, stream));
+}
+
+Geometry Kernel::geometry_for_grid(const Dim3& grid, Values scalars, Stream stream) const {
+  return TypedArguments(*program_, ArrangedValues(*program_, scalars).get())
+      .geometry(&grid, sm_count_if_named(*program_, stream));
+}
+
+std::vector<std::size_t> Kernel::workspace_sizes(Values scalars, Stream stream) const {
+  const bool needs_grid = given_scratch(spec()) != 0;
+  return workspace_sizes(needs_grid ? geometry(scalars, stream) : Geometry{}, scalars, stream);
+}
+
+std::vector<std::size_t> Kernel::workspace_sizes(const Geometry& geometry, Values scalars,
+                                                 Stream stream) const {
+  const Program& program = *program_;
+  const ArrangedValues values(program, scalars);
+  const TypedArguments arguments(program, values.get());
+  const int sm_count = sm_count_if_named(program, stream);
+  const KernelExpressions& expressions = program.data().expressions;
+
+  std::vector<std::size_t> sizes;
+  for (std::size_t i = 0; spec().params && i < spec().params->size(); ++i) {
+    const Param& param = (*spec().params)[i];
+    if (param.kind != Param::Kind::kPointer || param.role != Role::kWorkspace) continue;
+    if (!expressions.counts[i]) {
+      fail(ErrorCode::kNotFound, "workspace '{}' of {} has no count", param.name, program.label());
+    }
+    const std::int64_t count = expressions.counts[i]->evaluate(arguments.scalars(), sm_count);
+    sizes.push_back(
+        checked_bytes(program, {count, static_cast<std::int64_t>(size_of(param.type))}));
+  }
+  for (const Expression& bytes : expressions.workspaces) {
+    sizes.push_back(checked_bytes(program, {bytes.evaluate(arguments.scalars(), sm_count)}));
+  }
+  const Dim3& grid = geometry.grid;
+  for (const Scratch& scratch : spec().scratch) {
+    const auto each = static_cast<std::int64_t>(scratch.bytes);
+    if (each != 0) sizes.push_back(checked_bytes(program, {each, grid.x, grid.y, grid.z}));
+  }
+  return sizes;
+}
+
+KernelResources Kernel::resources(Stream stream) const {
+  return InContext(*program_, stream).function.resources();
+}
+
+Occupancy Kernel::occupancy(const Geometry& geometry, Stream stream) const {
+  return InContext(*program_, stream).function.occupancy(geometry);
+}
+
+CUfunc_st* Kernel::function(Stream stream) const {
+  return InContext(*program_, stream).function.handle();
+}
+
+CUmod_st* Kernel::module(Stream stream) const {
+  return InContext(*program_, stream).function.module().handle();
+}
+
+}  // namespace kiln

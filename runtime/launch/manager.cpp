@@ -1,0 +1,138 @@
+#include "kiln/manager.h"
+
+#include "base/process.h"
+#include "launch/kernel_cache.h"
+#include "launch/options.h"
+#include "launch/program.h"
+
+namespace kiln {
+
+// Members go in reverse order, so the services see the last kernel gone and unload its module.
+struct KernelManager::State {
+  std::shared_ptr<Services> services;
+  std::shared_ptr<KernelCache> cache = std::make_shared<KernelCache>();
+  std::map<const void*, std::shared_ptr<void>> attachments;
+};
+
+namespace {
+
+std::shared_ptr<Kernel> make_kernel(const std::shared_ptr<Services>& services,
+                                    const KernelPack& pack, const KernelData& data, bool fresh) {
+  auto program = std::make_unique<Program>(services, pack, data, fresh);
+  if (*services->options.debug == DebugMode::kOff) {
+    return std::make_shared<Kernel>(std::move(program));
+  }
+  return std::make_shared<DebugKernel>(std::move(program));
+}
+
+void prepare(Program& program) {
+  if (device_count() > 0) {
+    program.code(driver::device_of(nullptr, program.options().device).info.arch);
+  }
+  program.prepared = true;
+}
+
+}  // namespace
+
+KernelManager::KernelManager(ManagerOptions options) : state_(std::make_shared<State>()) {
+  state_->services = std::make_shared<Services>(resolve_options(std::move(options)));
+  state_->services->cache = state_->cache;
+}
+
+KernelManager::KernelManager(std::shared_ptr<State> state) : state_(std::move(state)) {}
+KernelManager::~KernelManager() = default;
+
+KernelManager KernelManager::share() const { return KernelManager(state_); }
+
+std::shared_ptr<Kernel> KernelManager::get(const KernelPack& pack, std::string_view name,
+                                           const GetOptions& options) {
+  const KernelData& data = pack.data()->at(name);
+  const Digest& key = data.digest();
+  std::shared_ptr<Kernel> kernel = options.reload ? nullptr : state_->cache->find(key);
+  const bool is_new = kernel == nullptr;
+  if (is_new) kernel = make_kernel(state_->services, pack, data, options.reload);
+  // Before the insert, so that a reload that fails leaves the old kernel in place.
+  if (!options.defer && !kernel->program().prepared) prepare(kernel->program());
+  if (is_new) return state_->cache->insert(key, std::move(kernel), options.reload);
+  return kernel;
+}
+
+void KernelManager::preload(const KernelPack& pack, Stream stream) {
+  const driver::ContextScope scope(stream, options().device);
+  const Arch arch = driver::current_device().info.arch;
+  const std::vector<std::string> names = pack.names();
+  std::vector<std::shared_future<CompiledKernel>> compiles;
+  compiles.reserve(names.size());
+  for (const std::string& name : names) compiles.push_back(compile_async(pack, name, arch));
+
+  std::vector<std::shared_ptr<Kernel>> kernels;  // held, so that the trim spares them
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    compiles[i].get();
+    kernels.push_back(get(pack, names[i]));
+    kernels.back()->program().function(scope.context());
+  }
+  trim(stream);
+}
+
+std::size_t KernelManager::trim(Stream stream) { return trim_to(*options().max_modules, stream); }
+
+std::size_t KernelManager::trim_to(std::size_t keep, Stream stream) {
+  return state_->services->trim(keep, stream);
+}
+
+CompiledKernel KernelManager::compile(const KernelPack& pack, std::string_view name, Arch arch) {
+  return state_->services->resolver.compile(pack, name, arch);
+}
+
+std::shared_future<CompiledKernel> KernelManager::compile_async(const KernelPack& pack,
+                                                                std::string_view name, Arch arch) {
+  return state_->services->resolver.compile_async(pack, name, arch);
+}
+
+std::optional<TuningRecord> KernelManager::find_tuning(const DeviceInfo& device,
+                                                       std::string_view key) const {
+  return state_->services->resolver.find_tuning(device, key);
+}
+
+void KernelManager::store_tuning(const DeviceInfo& device, std::string_view key,
+                                 std::string_view choice, double microseconds) {
+  state_->services->resolver.store_tuning(device, key, choice, microseconds);
+}
+
+void KernelManager::export_pack(const std::filesystem::path& folder) const {
+  state_->services->resolver.export_pack(folder);
+}
+
+const DeviceInfo& KernelManager::device() const { return device(nullptr); }
+
+const DeviceInfo& KernelManager::device(Stream stream) const {
+  return driver::device_of(stream, options().device).info;
+}
+
+const ManagerOptions& KernelManager::options() const { return state_->services->options; }
+
+Statistics KernelManager::statistics() const {
+  const Services& services = *state_->services;
+  Statistics statistics = services.resolver.statistics();
+  statistics.memory_hits += state_->cache->hits();
+  statistics.kernels = state_->cache->size();
+  statistics.unloads = services.counts->unloads;
+  statistics.loads = services.counts->loads;
+  statistics.modules = statistics.loads - statistics.unloads;
+  return statistics;
+}
+
+void* KernelManager::attachment(const void* tag, std::shared_ptr<void> (*make)()) {
+  auto& attachments = state_->attachments;
+  {
+    const std::lock_guard lock(table_mutex());
+    if (const auto found = attachments.find(tag); found != attachments.end()) {
+      return found->second.get();
+    }
+  }
+  const std::shared_ptr<void> made = make();
+  const std::lock_guard lock(table_mutex());
+  return attachments.try_emplace(tag, made).first->second.get();
+}
+
+}  // namespace kiln

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "driver/function.h"
+#include "launch/services.h"
+#include "store/pack_data.h"
+
+namespace kiln {
+
+// What a Kernel is made of: its description, its code for each architecture, and its function in
+// each context where it has run.
+class Program {
+ public:
+  Program(std::shared_ptr<Services> services, KernelPack pack, const KernelData& data, bool fresh);
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program();
+
+  // Resolved once for each architecture, so a kernel never changes its code.
+  CompiledKernel code(Arch arch);
+
+  // `context` must be current. Compiles and loads if need be; otherwise it takes no lock.
+  const driver::Function& function(const driver::Context& context) {
+    const driver::Function* known = find(context);
+    return known != nullptr ? *known : load(context);
+  }
+  [[nodiscard]] std::size_t contexts() const;
+
+  [[nodiscard]] Services& services() const { return *services_; }
+  [[nodiscard]] const ManagerOptions& options() const { return services_->options; }
+  [[nodiscard]] const KernelPack& pack() const { return pack_; }
+  [[nodiscard]] const KernelData& data() const { return data_; }
+  [[nodiscard]] const KernelSpec& spec() const { return data_.spec; }
+  // "kernel 'saxpy'".
+  [[nodiscard]] const std::string& label() const { return label_; }
+
+  // For the cache: when the kernel was last asked for, and whether a get has compiled it.
+  std::atomic<std::uint64_t> last_use{0};
+  std::atomic<bool> prepared{false};
+
+ private:
+  // The list only grows, newest first, so readers need no lock.
+  struct Loaded {
+    unsigned long long context_id;
+    driver::Function function;
+    Loaded* next;
+  };
+
+  [[nodiscard]] const driver::Function* find(const driver::Context& context) const {
+    for (const Loaded* at = loaded_.load(std::memory_order_acquire); at != nullptr; at = at->next) {
+      if (at->context_id == context.id) return &at->function;
+    }
+    return nullptr;
+  }
+  const driver::Function& load(const driver::Context& context);
+
+  std::shared_ptr<Services> services_;
+  KernelPack pack_;
+  const KernelData& data_;
+  std::string label_;
+  bool fresh_;
+  std::vector<std::pair<Arch, CompiledKernel>> code_;
+  std::atomic<Loaded*> loaded_{nullptr};
+};
+
+}  // namespace kiln

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <tuple>
+
+#include "driver/module.h"
+#include "launch/image_resolver.h"
+
+namespace kiln {
+
+class KernelCache;
+
+// What a manager shares with its kernels. It owns no kernel, so kernels can own it.
+class Services {
+ public:
+  explicit Services(ManagerOptions resolved_options);
+  Services(const Services&) = delete;
+  Services& operator=(const Services&) = delete;
+  ~Services();
+
+  // The module for `code` in the current context. Kernels that share an image share its module,
+  // unless one must be `fresh`. Hold load_mutex().
+  std::shared_ptr<driver::Module> module(const CompiledKernel& code, int max_registers, bool fresh,
+                                         std::string_view name, const driver::Context& context,
+                                         const driver::Device& device);
+  // A load waits for the context's running kernels, so each context has a lock of its own.
+  std::shared_ptr<std::mutex> load_mutex(const driver::Context& context);
+
+  std::size_t trim(std::size_t keep, Stream stream);
+
+  const ManagerOptions options;
+  ImageResolver resolver;
+  const std::shared_ptr<driver::ModuleCounts> counts = std::make_shared<driver::ModuleCounts>();
+  std::weak_ptr<KernelCache> cache;
+
+ private:
+  struct Shared {
+    std::weak_ptr<const std::string> image;  // if it has expired, the address is another image's
+    std::weak_ptr<driver::Module> module;
+  };
+  using Key = std::tuple<unsigned long long, const std::string*, int>;
+
+  void warn_if_never_trimmed();
+
+  std::map<Key, Shared> modules_;
+  std::map<unsigned long long, std::weak_ptr<std::mutex>> load_mutexes_;
+  std::atomic_flag warned_;
+};
+
+}  // namespace kiln
