@@ -26,8 +26,9 @@ target_link_libraries(kiln PRIVATE kiln_runtime kiln_kernels)
 target_compile_features(kiln PUBLIC cxx_std_20)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include>
                                        $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>)
+# nodelete: the driver calls back into the library when a captured graph is destroyed.
 target_link_options(kiln PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
-                                 LINKER:-Bsymbolic-functions)
+                                 LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
 set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
 # The same code with its private headers, for the tools and tests.

@@ -8,10 +8,15 @@ target_include_directories(kiln_tools PUBLIC .)
 target_link_libraries(kiln_tools PUBLIC kiln_internal)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(kiln_cli ${sources})
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+add_library(kiln_commands STATIC ${sources})
+kiln_configure_target(kiln_commands)
+target_link_libraries(kiln_commands PUBLIC kiln_tools PRIVATE CLI11::CLI11)
+
+add_executable(kiln_cli cli/main.cpp)
 kiln_configure_target(kiln_cli)
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
-target_link_libraries(kiln_cli PRIVATE kiln_tools CLI11::CLI11)
+target_link_libraries(kiln_cli PRIVATE kiln_commands)
 # Optimising the argument parser doubles its build time and gains nothing.
 set_source_files_properties(cli/command.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

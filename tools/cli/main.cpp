@@ -3,7 +3,10 @@
 namespace kiln::cli {
 namespace {
 
-void declare(Command root) { add_info(root); }
+void declare(Command root) {
+  add_info(root);
+  // add_bench(root);
+}
 
 }  // namespace
 }  // namespace kiln::cli

@@ -8,9 +8,10 @@
 #include <bit>
 #include <charconv>
 #include <cstring>
-#include <fstream>
 #include <optional>
 
+#include "base/file.h"
+#include "base/text.h"
 #include "kiln/error.h"
 
 namespace kiln::tools {
@@ -19,7 +20,8 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr std::size_t kMaxHeaderBytes = 1 << 20;
+constexpr std::uint64_t kMaxFileBytes = 64 * kGiB;
+constexpr std::size_t kMaxHeaderBytes = kMiB;
 constexpr std::size_t kMaxAxes = 64;
 // In the order of DataType.
 constexpr std::array<std::string_view, 13> kCodes = {"b1", "i1", "u1", "i2", "u2", "i4", "u4",
@@ -48,7 +50,8 @@ class HeaderParser {
     expect("{");
     while (!accept("}")) {
       const std::string_view key = quoted();
-      if (std::erase(missing, key) == 0) fail(fmt::format("unknown or repeated key '{}'", key));
+      if (std::erase(missing, key) == 0)
+        fail(fmt::format("unknown or repeated key {}", quote(key)));
       expect(":");
       if (key == "descr") {
         parse_type(header);
@@ -97,9 +100,9 @@ class HeaderParser {
     const auto* found = std::ranges::find(kCodes, code);
     if (found == kCodes.end()) {
       fail(
-          fmt::format("element type '{}' isn't supported; save booleans, integers, or floats of "
+          fmt::format("element type {} isn't supported; save booleans, integers, or floats of "
                       "16 to 64 bits",
-                      code));
+                      quote(code)));
     }
     header.type = static_cast<DataType>(found - kCodes.begin());
   }
@@ -217,15 +220,11 @@ std::string format_npy(const Array& array) {
 }
 
 Array read_npy(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw Error(ErrorCode::kIo, fmt::format("can't open {}", path.string()));
-  return parse_npy(std::string(std::istreambuf_iterator<char>(file), {}), path.string());
+  return parse_npy(read_file(path, kMaxFileBytes), path.string());
 }
 
 void write_npy(const std::filesystem::path& path, const Array& array) {
-  std::ofstream file(path, std::ios::binary);
-  file << format_npy(array);
-  if (!file.flush()) throw Error(ErrorCode::kIo, fmt::format("can't write {}", path.string()));
+  write_file(path, format_npy(array));
 }
 
 }  // namespace kiln::tools

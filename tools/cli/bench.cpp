@@ -1,0 +1,154 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/file.h"
+#include "cli/bench_worker.h"
+#include "cli/selection.h"
+
+namespace kiln::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+struct Arguments {
+  Selection selection;
+  PlanArguments plan;
+  bool tune = false;
+  int candidates = static_cast<int>(conv::FindOptions{}.max_candidates);
+  TimingOptions timing;
+  int timeout = 120;
+  bool in_process = false;
+  bool json = false;
+  std::string save;
+};
+
+// Prints each row as it comes, so that nothing is lost if the run is cut short.
+class Report {
+ public:
+  Report(const Arguments& arguments, const std::vector<tools::Workload>& workloads)
+      : arguments_(arguments), workloads_(workloads) {
+    for (const tools::Workload& workload : workloads) {
+      width_ = std::max(width_, label(workload).size() + (workload.problem.second ? 12 : 0));
+    }
+    save();
+  }
+
+  void add(std::size_t item, const Json& result) {
+    const tools::Workload& workload = workloads_[item];
+    Json row = {{"suite", workload.suite}, {"name", workload.name}, {"pass", workload.pass}};
+    row.update(result);
+    const bool first = rows_.empty();
+    const std::string line =
+        (first ? "" : ",\n") + row.dump(-1, ' ', false, Json::error_handler_t::replace);
+    rows_ += line;
+    if (arguments_.json) {
+      fmt::print("{}{}", first ? kOpening : "", line);
+    } else {
+      if (first) print_heading(row);
+      print_row(label(workload), row);
+    }
+    std::fflush(stdout);
+    save();
+    failures_ += row["status"] == "wrong" || row["status"] == "failed" ? 1 : 0;
+    for (const Json& candidate : row.value("candidates", Json::array())) {
+      failures_ += candidate["status"] == "wrong" ? 1 : 0;
+    }
+  }
+
+  [[nodiscard]] int finish() const {
+    if (arguments_.json) fmt::print("{}", kClosing);
+    if (failures_ == 0) return kSuccess;
+    throw Error(ErrorCode::kKernelFailed, fmt::format("{} rows or candidates failed", failures_));
+  }
+
+ private:
+  static constexpr std::string_view kOpening = "{\"format\": 1, \"rows\": [\n";
+  static constexpr std::string_view kClosing = "\n]}\n";
+
+  void save() const {
+    if (arguments_.save.empty()) return;
+    write_file(arguments_.save, fmt::format("{}{}{}", kOpening, rows_, kClosing), {.sync = false});
+  }
+
+  void print_heading(const Json& row) const {
+    fmt::print("{:<{}} {:>10}{} {:>8} {:>6} {:>8}  kernel\n", row.value("device", ""), width_, "us",
+               arguments_.tune ? "    untuned" : "", "TFLOP/s", "GB/s", "error");
+  }
+
+  void print_row(const std::string& name, const Json& row) const {
+    fmt::print("{:<{}} ", name + " " + row.value("part", ""), width_ + 1);
+    if (row.contains("us")) {
+      fmt::print("{:9.2f}{} {:8.1f} {:6.0f} {:>8}  {}", row.value("us", 0.0),
+                 arguments_.tune ? fmt::format("{:11.2f}", row.value("untuned_us", 0.0)) : "",
+                 row.value("tflops", 0.0), row.value("gbps", 0.0),
+                 row.contains("error") && row["error"].is_number()
+                     ? fmt::format("{:.1e}", row.value("error", 0.0))
+                     : "-",
+                 row.value("kernel", ""));
+    }
+    if (row.contains("message")) {
+      fmt::print("  {}: {}", row["status"] == "wrong" ? "WRONG" : "FAILED",
+                 row.value("message", ""));
+    }
+    fmt::print("\n");
+    for (const Json& candidate : row.value("candidates", Json::array())) {
+      if (candidate["status"] == "ok") continue;
+      fmt::print("  dropped {}: {}\n", candidate.value("name", ""), candidate.value("message", ""));
+    }
+  }
+
+  const Arguments& arguments_;
+  const std::vector<tools::Workload>& workloads_;
+  std::size_t width_ = 24;
+  std::string rows_;
+  int failures_ = 0;
+};
+
+int bench(const Arguments& arguments) {
+  require_at_least("--warmups", arguments.timing.warmups, 0);
+  require_at_least("--runs", arguments.timing.runs, 1);
+  require_at_least("--candidates", arguments.candidates, 0);
+  require_at_least("--timeout", arguments.timeout, 1);
+  BenchOptions options{.plan = arguments.plan.options(), .timing = arguments.timing};
+  if (arguments.tune) {
+    options.find = {.max_candidates = static_cast<std::size_t>(arguments.candidates),
+                    .record = false};
+  }
+  const std::vector<tools::Workload> workloads = arguments.selection.load();
+  Report report(arguments, workloads);
+  tools::supervise({
+      .items = workloads.size(),
+      .work = [&](auto& worker,
+                  const auto& items) { run_benchmarks(workloads, items, options, worker); },
+      .on_report = [&](std::size_t item,
+                       std::string_view text) { report.add(item, Json::parse(text)); },
+      .on_lost =
+          [&](std::size_t item, std::string_view part, std::string_view cause) {
+            report.add(item, {{"part", part}, {"status", "failed"}, {"message", cause}});
+          },
+      .timeout = std::chrono::seconds(arguments.timeout),
+      .in_process = arguments.in_process,
+  });
+  return report.finish();
+}
+
+}  // namespace
+
+void add_bench(Command root) {
+  Command command = root.subcommand("bench", "Time and check the convolutions of a workload table");
+  Arguments& arguments = command.runs(bench);
+  arguments.selection.declare(command);
+  arguments.plan.declare(command);
+  command.optional("--tune", &arguments.tune, "Time the candidates first, and record nothing")
+      .optional("--candidates", &arguments.candidates, "How many --tune times; 0 for all")
+      .optional("--warmups", &arguments.timing.warmups, "Graph replays that are thrown away")
+      .optional("--runs", &arguments.timing.runs, "Graph replays whose median is reported")
+      .optional("--timeout", &arguments.timeout, "Seconds after which a row counts as hung")
+      .optional("--in-process", &arguments.in_process, "Use no worker process, as for a profiler")
+      .optional("--json", &arguments.json, "Print JSON, one row a line")
+      .optional("--save", &arguments.save, "Keep the JSON in this file too, whole after each row");
+}
+
+}  // namespace kiln::cli

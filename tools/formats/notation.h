@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "kiln/conv/problem.h"
+
+// How tables and the command line spell the parts of a problem. Case doesn't matter. Each function
+// throws an Error that says what was expected, and leaves it to the caller to say where.
+namespace kiln::tools {
+
+std::string lower_case(std::string_view text);
+
+std::int64_t parse_size(std::string_view text);
+// "3" or "8x56x56".
+Dims parse_sizes(std::string_view text);
+// "1", "1x0" or "1x0:1x2", which is low:high.
+void parse_padding(std::string_view text, conv::Window& window);
+conv::Layout parse_layout(std::string_view text);
+
+struct Precision {
+  DataType type = DataType::kF32;
+  conv::MathMode math = conv::MathMode::kStrict;
+};
+// A floating-point type, or "tf32".
+Precision parse_precision(std::string_view text);
+
+// Words joined by underscores, such as "bias_residual_leaky_relu". The residual, if it is named,
+// is a copy of `output`. The word "f32" sets the vector type.
+conv::Epilogue parse_epilogue(std::string_view words, const conv::Tensor& output);
+
+}  // namespace kiln::tools

@@ -1,0 +1,196 @@
+#include "verify/expectation.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <mutex>
+#include <numeric>
+#include <set>
+
+#include "conv/host_element.h"
+#include "conv/parallel.h"
+
+namespace kiln::tools {
+namespace {
+
+// The rounding errors of a transform, a product and the inverse, for blocks of up to 2^16.
+constexpr double kNormwiseError = 64 * 0x1p-24;
+
+class Tally {
+ public:
+  Tally(const HostTensor& actual, double least_error) : actual_(actual), least_(least_error) {}
+
+  void add(const Dims& index, const conv::ReferenceValue& expected) {
+    const DataType type = actual_.layout().type;
+    const double got = actual_.at(index);
+    const double error = std::max(expected.error, least_);
+    // Rounding is monotonic, so this is exactly what a kernel within the error can give.
+    const double low = conv::round_to(type, expected.value - error);
+    const double high = error == 0 ? low : conv::round_to(type, expected.value + error);
+    ++verdict_.checked;
+    verdict_.exact = verdict_.exact && error == 0;
+    if (std::isfinite(got) && std::isfinite(expected.value)) {
+      errors_ += (got - expected.value) * (got - expected.value);
+      squares_ += expected.value * expected.value;
+    }
+    if (std::isnan(expected.value) ? std::isnan(got) : low <= got && got <= high) return;
+    if (verdict_.wrong++ > 0) return;
+    verdict_.first_wrong = fmt::format("[{}] is {:.9g}, not {:.9g}", fmt::join(index, ", "), got,
+                                       conv::round_to(type, expected.value));
+    if (error != 0) verdict_.first_wrong += fmt::format(" within {:.2g}", error);
+  }
+
+  [[nodiscard]] Verdict verdict() const {
+    Verdict verdict = verdict_;
+    verdict.relative_error = std::sqrt(squares_ > 0 ? errors_ / squares_ : errors_);
+    return verdict;
+  }
+
+ private:
+  const HostTensor& actual_;
+  double least_;
+  Verdict verdict_;
+  double errors_ = 0;
+  double squares_ = 0;
+};
+
+bool is_nan(conv::Half value) { return (value.bits & 0x7fff) > 0x7c00; }
+bool is_nan(conv::BFloat16 value) { return (value.bits & 0x7fff) > 0x7f80; }
+bool is_nan(double value) { return std::isnan(value); }
+
+// The index of the element at `offset` of an output, or nothing if that is a gap.
+std::optional<Dims> index_at(const conv::Tensor& layout, std::int64_t offset) {
+  std::vector<std::size_t> axes(layout.shape.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  std::ranges::sort(axes, std::greater(), [&](std::size_t axis) { return layout.strides[axis]; });
+  Dims index = Dims::filled(axes.size(), 0);
+  for (const std::size_t axis : axes) {
+    if (layout.shape[axis] == 1) continue;
+    index[axis] = std::min(offset / layout.strides[axis], layout.shape[axis] - 1);
+    offset -= index[axis] * layout.strides[axis];
+  }
+  return offset == 0 ? std::optional(index) : std::nullopt;
+}
+
+// Some of the elements that hold NaN, found in the order of memory for speed.
+std::vector<Dims> find_nans(const HostTensor& tensor) {
+  constexpr std::size_t kMost = 256;
+  std::mutex mutex;
+  std::set<std::int64_t> offsets;
+  conv::with_element(tensor.layout().type, [&]<class Element>(Element) {
+    const auto* elements = reinterpret_cast<const Element*>(tensor.data());
+    const auto count = static_cast<std::int64_t>(tensor.bytes() / sizeof(Element));
+    conv::parallel_for(count, 1 << 21, [&](std::int64_t begin, std::int64_t end) {
+      std::vector<std::int64_t> found;
+      for (std::int64_t i = begin; i < end && found.size() < kMost; ++i) {
+        if (is_nan(elements[i]) && index_at(tensor.layout(), i)) found.push_back(i);
+      }
+      const std::scoped_lock lock(mutex);
+      offsets.insert(found.begin(), found.end());
+    });
+  });
+  std::vector<Dims> indices;
+  for (const std::int64_t offset : offsets) {
+    if (indices.size() < kMost) indices.push_back(*index_at(tensor.layout(), offset));
+  }
+  return indices;
+}
+
+std::string check_gaps(const HostTensor& tensor) {
+  if (tensor.dense()) return {};
+  const conv::Tensor& layout = tensor.layout();
+  const std::size_t width = size_of(layout.type);
+  std::vector<std::byte> rest(tensor.data(), tensor.data() + tensor.bytes());
+  for (std::int64_t position = 0; position < layout.shape.product(); ++position) {
+    const std::int64_t offset =
+        conv::offset_of(conv::unravel(position, layout.shape), layout.strides);
+    std::memset(&rest[offset * width], kPoison, width);
+  }
+  const auto found =
+      std::ranges::find_if(rest, [](std::byte b) { return b != std::byte{kPoison}; });
+  if (found == rest.end()) return {};
+  return fmt::format("wrote between the output's elements, at byte {}", found - rest.begin());
+}
+
+}  // namespace
+
+std::string Verdict::describe() const {
+  if (ok()) {
+    return exact ? fmt::format("{} outputs equal the reference", checked)
+                 : fmt::format("{} outputs match the reference, relative error {:.1e}", checked,
+                               relative_error);
+  }
+  if (wrong == 0) return damage;
+  return fmt::format("{} of {} checked outputs are wrong: {}{}{}", wrong, checked, first_wrong,
+                     damage.empty() ? "" : "; ", damage);
+}
+
+std::vector<Dims> sample_indices(const Dims& shape, std::int64_t count) {
+  std::set<std::int64_t> positions;
+  const Dims strides = conv::Tensor::packed({}, shape, conv::Layout::kChannelsFirst).strides;
+  for (std::uint64_t draw = 0; std::ssize(positions) < std::min(count, shape.product()); ++draw) {
+    Dims index = shape;
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      const std::uint64_t bits = mix(draw * Dims::kMaxRank + axis);
+      const std::int64_t last = shape[axis] - 1;
+      const std::int64_t depth = std::min<std::int64_t>((bits & 6) == 0 ? 1 : 0, last);
+      if (draw < 1U << shape.size()) {
+        index[axis] = (draw >> axis & 1) != 0 ? last : 0;
+      } else if (draw % 2 == 0 && ((bits & 24) == 0 || draw / 2 % shape.size() == axis)) {
+        index[axis] = (bits & 1) != 0 ? last - depth : depth;
+      } else {
+        index[axis] = static_cast<std::int64_t>(bits >> 8) % shape[axis];
+      }
+    }
+    positions.insert(conv::offset_of(index, strides));
+  }
+  std::vector<Dims> indices;
+  indices.reserve(positions.size());
+  for (const std::int64_t position : positions) indices.push_back(conv::unravel(position, shape));
+  return indices;
+}
+
+Expectation::Expectation(const HostData& data, double budget) : reference_(data.reference()) {
+  // An output's epilogue and comparison cost about as much as this many multiply-adds.
+  constexpr double kCostOfOutput = 64;
+  const Dims shape = conv::output_of(data.call.problem).shape;
+  const double cost =
+      multiply_adds(data.call.problem) + kCostOfOutput * static_cast<double>(shape.product());
+  if (cost <= budget || shape.product() <= kSamples) {
+    values_ = reference_.all();
+  } else {
+    samples_ = sample_indices(shape, kSamples);
+    values_ = reference_.at(samples_);
+  }
+}
+
+Verdict Expectation::check(const HostTensor& actual, Accuracy accuracy) const {
+  double least_error = 0;
+  if (accuracy == Accuracy::kNormwise) {
+    for (const auto& value : values_)
+      least_error = std::max(least_error, kNormwiseError * value.norm);
+  }
+  Tally tally(actual, least_error);
+  for (std::int64_t i = 0; i < std::ssize(values_); ++i) {
+    tally.add(samples_.empty() ? conv::unravel(i, actual.layout().shape) : samples_[i], values_[i]);
+  }
+  if (!samples_.empty()) {
+    std::vector<Dims> nans = find_nans(actual);
+    std::erase_if(nans, [&](const Dims& at) { return std::ranges::count(samples_, at) != 0; });
+    const std::vector<conv::ReferenceValue> values = reference_.at(nans);
+    for (std::size_t i = 0; i < nans.size(); ++i) tally.add(nans[i], values[i]);
+  }
+  Verdict verdict = tally.verdict();
+  verdict.damage = check_gaps(actual);
+  return verdict;
+}
+
+bool Expectation::all_zero() const {
+  return !values_.empty() &&
+         std::ranges::all_of(values_, [](const auto& v) { return v.value == 0; });
+}
+
+}  // namespace kiln::tools
