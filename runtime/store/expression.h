@@ -17,7 +17,8 @@ class Expression {
   static constexpr int kMaxNesting = 64;
   static constexpr std::size_t kMaxLength = 4096;
 
-  explicit Expression(std::int64_t constant = 0) : constant_(constant) {}
+  Expression() = default;
+  explicit Expression(std::int64_t constant) : constant_(constant) {}
 
   // Throws kBadFormat with the column and the cause. Tunables take their defaults.
   static Expression parse(std::string_view text, std::span<const Param> params = {},
@@ -63,7 +64,7 @@ class Expression {
   [[nodiscard]] std::int64_t run(std::span<const std::int64_t> scalars,
                                  std::int64_t sm_count) const;
 
-  std::int64_t constant_;
+  std::int64_t constant_ = 0;
   std::vector<Step> steps_;
   std::string text_;
 };

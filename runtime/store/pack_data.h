@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -22,6 +23,7 @@ namespace kiln {
 class ImageFile;
 class PackFiles;
 class SourceUnit;
+struct SourceKey;
 
 // Axes that the spec leaves out are 1.
 using Expression3 = std::array<Expression, 3>;
@@ -52,12 +54,19 @@ struct KernelData {
   std::shared_ptr<const SourceUnit> source;  // may be null
   std::vector<KernelImage> images;
   std::optional<Digest> built_from;  // the digest of the source that gave the images
+  bool sealed = false;               // whether a digest vouches for that
 
   // Equal for kernels with the same code, entry and register cap, in any pack. The first call
   // reads and hashes the source and its headers, and may throw; later ones are one atomic load.
   [[nodiscard]] const Digest& code_digest() const;
   // The same, but it covers the name, signature and geometry too.
   [[nodiscard]] const Digest& digest() const;
+
+  // The entry, and the source's options with the register cap. Tunables are filled in.
+  [[nodiscard]] std::string entry() const;
+  [[nodiscard]] std::vector<std::string> options() const;
+  // What finds a precompiled image: all that the compile reads, but not the compiler or its target.
+  [[nodiscard]] Digest source_digest(const SourceKey& key) const;
 
   Lazy<Digest> code_digest_memo;
   Lazy<Digest> digest_memo;
@@ -69,7 +78,8 @@ struct PackData {
   std::deque<KernelData> kernels;
   std::vector<TuningRecord> tuning;
   std::shared_ptr<const PackFiles> files;  // null unless it came from a manifest or an importer
-  std::map<std::string, Digest> source_digests;  // of the sources and headers, by path
+  std::map<std::string, std::string, std::less<>>
+      refused;  // kernels that an importer can't use, and why
   bool sealed = false;
 
   // Checks and parses the spec. Throws kBadFormat, also for a name that is taken.

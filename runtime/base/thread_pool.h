@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+namespace kiln {
+
+// Marks work that fork() and exit() wait for, up to a limit. NVRTC holds locks that would hang a
+// forked child, and has globals that exit would destroy under a running compile.
+class Activity {
+ public:
+  Activity();
+  Activity(const Activity&) = delete;
+  Activity& operator=(const Activity&) = delete;
+  ~Activity();
+
+  // True in a child whose parent's fork() ran out of patience while work was going on.
+  static bool interrupted_by_fork();
+  // Exit handlers run newest first, so call this again once a library has made its globals.
+  static void wait_at_exit();
+};
+
+// Runs tasks in order on at most `threads` threads. They start when there is work and end when
+// there is none, so an idle pool costs nothing and has nothing to join. Tasks outlive the pool.
+class ThreadPool {
+ public:
+  // Called once, and must not throw. `cancelled` is true when the process is exiting, or is a
+  // forked child that inherited the queue.
+  using Task = std::function<void(bool cancelled)>;
+
+  // Zero: one for each core that the process may use.
+  explicit ThreadPool(int threads);
+  void submit(Task task);
+
+  struct Queue;
+
+ private:
+  std::shared_ptr<Queue> queue_;
+};
+
+// Runs `work` on a new thread with a stack fit for a compiler, waits, and rethrows what it threw.
+void run_on_large_stack(const std::function<void()>& work);
+
+}  // namespace kiln

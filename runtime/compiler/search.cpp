@@ -1,0 +1,220 @@
+#include "compiler/search.h"
+
+#include <dlfcn.h>
+#include <elf.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <link.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/file.h"
+#include "base/settings.h"
+#include "base/shared_library.h"
+
+namespace kiln {
+namespace fs = std::filesystem;
+namespace {
+
+using Paths = std::vector<fs::path>;
+
+constexpr int kOldestMajor = 12;
+constexpr int kNewestMajor = 13;
+
+bool is_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+// Highest name first.
+Paths children(const fs::path& folder, std::string_view prefix) {
+  Paths found;
+  std::error_code error;
+  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
+    if (it->path().filename().native().starts_with(prefix)) found.push_back(it->path());
+  }
+  std::ranges::sort(found, std::greater());
+  return found;
+}
+
+// A cubin needs a driver of at least its compiler's major version. cuDriverGetVersion works without
+// cuInit, which would break forked children.
+std::vector<int> majors_by_preference() {
+  int version = 0;
+  if (const auto driver = SharedLibrary::open("libcuda.so.1")) {
+    if (const auto query = driver->symbol<int (*)(int*)>("cuDriverGetVersion")) query(&version);
+  }
+  const int best = version / 1000 >= kOldestMajor ? version / 1000 : kNewestMajor;
+  std::vector<int> majors;
+  for (int major = best; major >= kOldestMajor; --major) majors.push_back(major);
+  for (int major = best + 1; major <= kNewestMajor; ++major) majors.push_back(major);
+  return majors;
+}
+
+// The folder of the library or program that this code is in.
+fs::path own_folder() {
+  Dl_info info{};
+  link_map* map = nullptr;
+  const bool in_library = dladdr1(reinterpret_cast<const void*>(&own_folder), &info,
+                                  reinterpret_cast<void**>(&map), RTLD_DL_LINKMAP) != 0 &&
+                          map->l_name[0] != '\0';
+  std::error_code ignored;
+  return fs::canonical(in_library ? map->l_name : "/proc/self/exe", ignored).parent_path();
+}
+
+void add_wheels(Paths& folders, const fs::path& packages) {
+  for (const fs::path& wheel : children(packages / "nvidia", "cu")) {
+    folders.push_back(wheel / "lib");
+  }
+}
+
+void add_toolkit(Paths& folders, const fs::path& root) {
+  folders.insert(folders.end(), {root / "lib64", root / "lib"});
+}
+
+// What the user named or Kiln was installed with, which beats the loader's choice.
+Paths own_folders() {
+  Paths folders;
+  const fs::path own = own_folder();
+  if (!own.empty()) add_wheels(folders, own.parent_path() / "cuda");
+  for (const char* name : {"CUDA_HOME", "CUDA_PATH"}) {
+    if (const auto root = environment(name)) add_toolkit(folders, *root);
+  }
+  for (fs::path above = own; above.has_relative_path(); above = above.parent_path()) {
+    if (above.filename().native().ends_with("-packages")) add_wheels(folders, above);
+  }
+  return folders;
+}
+
+Paths system_folders() {
+  Paths folders;
+  add_toolkit(folders, "/usr/local/cuda");
+  for (const fs::path& root : children("/usr/local", "cuda-")) add_toolkit(folders, root);
+  add_toolkit(folders, "/opt/cuda");
+  Paths prefixes;
+  for (const char* name : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
+    if (const auto prefix = environment(name)) prefixes.emplace_back(*prefix);
+  }
+  if (const auto home = environment("HOME")) prefixes.push_back(fs::path(*home) / ".local");
+  prefixes.emplace_back("/usr/local");
+  for (const fs::path& prefix : prefixes) {
+    folders.push_back(prefix / "lib");
+    for (const fs::path& python : children(prefix / "lib", "python3")) {
+      add_wheels(folders, python / "site-packages");
+      add_wheels(folders, python / "dist-packages");
+    }
+  }
+  return folders;
+}
+
+std::string find_build_id(const char* notes, std::size_t size) {
+  const auto padded = [](std::size_t bytes) { return (bytes + 3) / 4 * 4; };
+  for (std::size_t at = 0; at + sizeof(Elf64_Nhdr) <= size;) {
+    Elf64_Nhdr note{};
+    std::memcpy(&note, notes + at, sizeof note);
+    const std::size_t value = at + sizeof note + padded(note.n_namesz);
+    at = value + padded(note.n_descsz);
+    if (note.n_type == NT_GNU_BUILD_ID && at <= size) {
+      const auto* bytes = reinterpret_cast<const unsigned char*>(notes + value);
+      return fmt::format("{:02x}", fmt::join(bytes, bytes + note.n_descsz, ""));
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+std::vector<std::string> nvrtc_candidates() {
+  const auto chosen = environment("KILN_NVRTC");
+  if (chosen && parse_flag(*chosen) == false) return {};
+  std::error_code ignored;
+  if (chosen && !fs::is_directory(*chosen, ignored)) return {*chosen};
+
+  Paths first;
+  if (chosen) {
+    first.emplace_back(*chosen);
+    add_toolkit(first, *chosen);
+    add_wheels(first, *chosen);
+  } else {
+    first = own_folders();
+  }
+  const Paths last = chosen ? Paths() : system_folders();
+  std::vector<std::string> candidates;
+  for (const int major : majors_by_preference()) {
+    const std::string name = fmt::format("libnvrtc.so.{}", major);
+    const auto add_from = [&](const Paths& folders) {
+      for (const fs::path& folder : folders) {
+        if (is_file(folder / name)) candidates.push_back(folder / name);
+      }
+    };
+    add_from(first);
+    if (!chosen) candidates.push_back(name);
+    add_from(last);
+  }
+  return candidates;
+}
+
+Paths toolkit_folders_near(const fs::path& library) {
+  std::error_code ignored;
+  const fs::path root = fs::canonical(library, ignored).parent_path().parent_path();
+  // A toolkit or CUDA 13's wheels; CUDA 12's wheels; then a distribution's packages.
+  const fs::path above = root.parent_path();
+  std::vector<Paths> layouts = {
+      {root / "include"},
+      {above / "cuda_runtime/include", above / "cuda_cccl/include", above / "cuda_nvcc/include"},
+      {above / "include"}};
+  if (const auto home = environment("CUDA_HOME")) layouts.push_back({fs::path(*home) / "include"});
+  layouts.push_back({"/usr/local/cuda/include"});
+  for (Paths& folders : layouts) {
+    if (!is_file(folders[0] / "cuda_fp16.h")) continue;
+    folders.push_back(folders[0] / "cccl");
+    std::erase_if(folders, [&](const fs::path& path) { return !fs::is_directory(path, ignored); });
+    return folders;
+  }
+  return {};
+}
+
+Digest toolkit_digest(std::span<const fs::path> folders, std::span<const std::string> included) {
+  Hasher hasher;
+  const auto add_first = [&](std::string_view name, const auto& read) {
+    const auto folder =
+        std::ranges::find_if(folders, [&](const fs::path& path) { return is_file(path / name); });
+    hasher.add(folder == folders.end() ? "" : "+" + read(*folder / name));
+  };
+  // Each states its version near its top.
+  for (const char* name : {"cuda.h", "cuda_runtime_api.h", "cuda/std/__cccl/version.h"}) {
+    add_first(name, [](const fs::path& path) { return read_file_start(path, 16384); });
+  }
+  for (const std::string& name : included) {
+    add_first(name, [](const fs::path& path) { return read_file(path, 64 * kMiB); });
+  }
+  return hasher.finish();
+}
+
+std::string build_id(const void* address) {
+  struct Search {
+    std::uintptr_t address;
+    std::string id;
+  } search{reinterpret_cast<std::uintptr_t>(address), {}};
+  const auto visit = [](dl_phdr_info* module, std::size_t, void* data) {
+    auto& [wanted, id] = *static_cast<Search*>(data);
+    const std::span segments(module->dlpi_phdr, module->dlpi_phnum);
+    bool holds = false;
+    for (const auto& segment : segments) {
+      holds |= segment.p_type == PT_LOAD &&
+               wanted - (module->dlpi_addr + segment.p_vaddr) < segment.p_memsz;
+    }
+    if (!holds) return 0;
+    for (const auto& segment : segments) {
+      if (segment.p_type != PT_NOTE || !id.empty()) continue;
+      id = find_build_id(reinterpret_cast<const char*>(module->dlpi_addr + segment.p_vaddr),
+                         segment.p_memsz);
+    }
+    return 1;
+  };
+  dl_iterate_phdr(visit, &search);
+  return search.id;
+}
+
+}  // namespace kiln

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/digest.h"
+#include "kiln/pack.h"
+#include "kiln/tuning.h"
+
+namespace kiln {
+
+// A pack that is yet to be written.
+struct PackDraft {
+  struct Kernel {
+    KernelSpec spec;
+    std::string source;  // a key of `sources`, or empty
+    std::vector<std::string> options;
+    std::vector<std::string> include_dirs;
+    std::optional<Digest> built_from;
+    struct Image {
+      CompiledKernel code;
+      std::optional<Arch> arch;  // absent: as the image itself says
+    };
+    std::vector<Image> images;
+
+    // Code that was resolved for a device of `arch`.
+    void add_image(const CompiledKernel& code, Arch arch);
+  };
+
+  std::vector<Kernel> kernels;
+  std::map<std::string, std::string> sources;  // and headers, by relative path
+  std::vector<TuningRecord> tuning;
+};
+
+// The files of the sealed pack, by relative path. Equal drafts give equal bytes. Images are named
+// by their digests, so no kernel's name becomes a path.
+std::map<std::string, std::string> render_pack(const PackDraft& draft);
+
+// Throws unless `folder` is absent, is empty, or holds just what Kiln wrote there earlier.
+void check_replaceable(const std::filesystem::path& folder);
+
+// The folder appears whole, or is left as it was.
+void write_pack(const PackDraft& draft, const std::filesystem::path& folder);
+
+}  // namespace kiln
