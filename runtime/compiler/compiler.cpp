@@ -37,7 +37,7 @@ void warm_up(const Library& nvrtc) {
   std::vector<std::string> options = {"--no-cache", "--modify-stack-limit=false",
                                       "--no-source-include", "--frandom-seed=1"};
   for (;;) {
-    Program trial(nvrtc, "trial.cu", "__global__ void trial(int* p) { *p = 1; }", {});
+    NvrtcProgram trial(nvrtc, "trial.cu", "__global__ void trial(int* p) { *p = 1; }", {});
     std::vector<std::string> all = options;
     all.push_back(fmt::format("--gpu-architecture=sm_{}", nvrtc.archs.front()));
     const nvrtcResult result = trial.compile(all);
@@ -74,7 +74,7 @@ std::vector<std::string> all_options(const Library& nvrtc, const CompileRequest&
 }
 
 CompiledKernel run(const Library& nvrtc, const CompileRequest& request, const std::string& target) {
-  Program program(nvrtc, request.name, request.text, request.headers);
+  NvrtcProgram program(nvrtc, request.name, request.text, request.headers);
   program.add_entry(request.entry);
   const nvrtcResult result = program.compile(all_options(nvrtc, request, target));
   CompiledKernel compiled{.log = program.log(), .origin = CompiledKernel::Origin::kCompiler};

@@ -62,8 +62,8 @@ void Nvrtc::check(nvrtcResult result, std::string_view action) const {
        "NVRTC can't {}: {}", action, nvrtcGetErrorString(result));
 }
 
-Program::Program(const Nvrtc& nvrtc, const std::string& name, const std::string& text,
-                 const std::map<std::string, std::string>& headers)
+NvrtcProgram::NvrtcProgram(const Nvrtc& nvrtc, const std::string& name, const std::string& text,
+                           const std::map<std::string, std::string>& headers)
     : nvrtc_(nvrtc) {
   std::vector<const char*> names;
   std::vector<const char*> texts;
@@ -76,38 +76,40 @@ Program::Program(const Nvrtc& nvrtc, const std::string& name, const std::string&
               "take the source");
 }
 
-Program::~Program() { nvrtc_.nvrtcDestroyProgram(&program_); }
+NvrtcProgram::~NvrtcProgram() { nvrtc_.nvrtcDestroyProgram(&program_); }
 
-void Program::add_entry(const std::string& entry) {
+void NvrtcProgram::add_entry(const std::string& entry) {
   nvrtc_.check(nvrtc_.nvrtcAddNameExpression(program_, entry.c_str()), "take the entry " + entry);
 }
 
-nvrtcResult Program::compile(const std::vector<std::string>& options) {
+nvrtcResult NvrtcProgram::compile(const std::vector<std::string>& options) {
   std::vector<const char*> pointers;
   pointers.reserve(options.size());
   for (const std::string& option : options) pointers.push_back(option.c_str());
   return nvrtc_.nvrtcCompileProgram(program_, static_cast<int>(pointers.size()), pointers.data());
 }
 
-std::string Program::symbol(const std::string& entry) const {
+std::string NvrtcProgram::symbol(const std::string& entry) const {
   const char* lowered = nullptr;
   nvrtc_.check(nvrtc_.nvrtcGetLoweredName(program_, entry.c_str(), &lowered),
                "find the entry " + entry);
   return lowered;
 }
 
-std::string Program::log() const {
+std::string NvrtcProgram::log() const {
   return without_nul(fetch(nvrtc_.nvrtcGetProgramLogSize, nvrtc_.nvrtcGetProgramLog));
 }
 
-std::string Program::ptx() const {
+std::string NvrtcProgram::ptx() const {
   return without_nul(fetch(nvrtc_.nvrtcGetPTXSize, nvrtc_.nvrtcGetPTX));
 }
 
-std::string Program::cubin() const { return fetch(nvrtc_.nvrtcGetCUBINSize, nvrtc_.nvrtcGetCUBIN); }
+std::string NvrtcProgram::cubin() const {
+  return fetch(nvrtc_.nvrtcGetCUBINSize, nvrtc_.nvrtcGetCUBIN);
+}
 
-std::string Program::fetch(decltype(&nvrtcGetPTXSize) get_size,
-                           decltype(&nvrtcGetPTX) get_bytes) const {
+std::string NvrtcProgram::fetch(decltype(&nvrtcGetPTXSize) get_size,
+                                decltype(&nvrtcGetPTX) get_bytes) const {
   std::size_t size = 0;
   nvrtc_.check(get_size(program_, &size), "size its output");
   std::string bytes(size, '\0');

@@ -46,13 +46,13 @@ struct Nvrtc {
 };
 
 // Owns an nvrtcProgram.
-class Program {
+class NvrtcProgram {
  public:
-  Program(const Nvrtc& nvrtc, const std::string& name, const std::string& text,
-          const std::map<std::string, std::string>& headers);
-  Program(const Program&) = delete;
-  Program& operator=(const Program&) = delete;
-  ~Program();
+  NvrtcProgram(const Nvrtc& nvrtc, const std::string& name, const std::string& text,
+               const std::map<std::string, std::string>& headers);
+  NvrtcProgram(const NvrtcProgram&) = delete;
+  NvrtcProgram& operator=(const NvrtcProgram&) = delete;
+  ~NvrtcProgram();
 
   void add_entry(const std::string& entry);
   [[nodiscard]] nvrtcResult compile(const std::vector<std::string>& options);

@@ -87,7 +87,7 @@ class SnapshotBuilder {
     for (const std::string& name : unit_.pre_includes_) {
       prologue += "#" + rewrite({.name = name, .quoted = true}, main) + "\n";
     }
-    result_.name = fmt::format("{}source", kNowhere);
+    result_.name = std::string(kNowhere) + printable(fs::path(unit_.path_).filename().native());
     result_.text = prologue + translate(unit_.text_ ? *unit_.text_ : read(main), main);
     translate_headers();
     if (!computed_in_.empty()) offer_every_file();
