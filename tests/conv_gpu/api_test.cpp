@@ -1,0 +1,193 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "driver/owned.h"
+#include "formats/table.h"
+#include "support/gpu.h"
+#include "verify/compile.h"
+#include "verify/device_data.h"
+#include "verify/random_problem.h"
+
+namespace kiln::conv {
+namespace {
+
+using tools::DeviceData;
+using tools::Expectation;
+using tools::Fill;
+using tools::HostData;
+using tools::HostTensor;
+
+constexpr std::size_t kWorkspace = 64 << 20;
+
+// Few tiles and long sums, so that a split reduction and its workspace are among the choices.
+Problem layer(std::string_view pass, std::string_view input = "14x11") {
+  const std::string table = "n,c,k,input,filter,pad,passes\n2,256,128," + std::string(input) +
+                            ",3x3,1," + std::string(pass);
+  return tools::parse_table(table, "test").at(0).problem;
+}
+
+bool same_bytes(const HostTensor& a, const HostTensor& b) {
+  return std::memcmp(a.data(), b.data(), a.bytes()) == 0;
+}
+
+// A call's data on the host and on the GPU, with a stream of its own.
+struct Rig {
+  explicit Rig(const tools::Call& call, Fill fill = Fill::kIntegers, std::uint64_t seed = 1)
+      : host(HostData::generate(call, fill, seed)),
+        expectation(host),
+        device(host, {.workspace = kWorkspace}, memory, stream) {
+    device.reset(kWorkspace);
+  }
+  void execute(const Plan& plan) const {
+    plan.execute(device.operands(kWorkspace), stream, device.execute_options());
+  }
+  [[nodiscard]] testing::AssertionResult is_right() const {
+    const tools::Verdict verdict = device.check(expectation, kWorkspace);
+    return testing::AssertionResult(verdict.ok() && !expectation.all_zero()) << verdict.describe();
+  }
+
+  OwnedStream stream;
+  DeviceBuffer memory;
+  HostData host;
+  Expectation expectation;
+  DeviceData device;
+};
+
+class ConvApi : public testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override { KILN_REQUIRE_GPU(); }
+
+  // With no disk, no other run's tuning records play a part.
+  KernelManager manager{{.cache_dir = "off", .tune = false}};
+  Problem problem = layer(GetParam());
+  PlanOptions options{.workspace_limit = kWorkspace};
+};
+
+TEST_P(ConvApi, FindLeavesTheCallersBuffersAlone) {
+  const Rig rig({problem, {.beta = 1}, {}, problem.epilogue.residual.has_value()});
+  const Operands operands = rig.device.operands(kWorkspace);
+  const std::vector<FindResult> results =
+      find(manager, problem, options,
+           {.max_candidates = 6, .operands = &operands, .stream = rig.stream});
+  for (const auto& [id, tensor] : rig.host.inputs) {
+    EXPECT_TRUE(same_bytes(rig.device.download(id), tensor)) << static_cast<char>(id);
+  }
+
+  ASSERT_FALSE(results.empty());
+  for (const FindResult& result : results) {
+    EXPECT_EQ(result.status, FindResult::Status::kOk)
+        << result.candidate.name << ": " << result.message;
+    EXPECT_GT(result.microseconds, 0);
+  }
+  EXPECT_TRUE(std::ranges::is_sorted(results, {}, &FindResult::microseconds));
+  const Plan plan(manager, problem, {.workspace_limit = kWorkspace, .tune = true});
+  EXPECT_EQ(plan.name(), results[0].candidate.name);
+  rig.execute(plan);
+  EXPECT_TRUE(rig.is_right());
+}
+
+TEST_P(ConvApi, FindKeepsToItsLimits) {
+  const std::vector<FindResult> results =
+      find(manager, problem, {.workspace_limit = 0, .deterministic = true},
+           {.max_results = 1, .max_candidates = 3});
+  ASSERT_EQ(results.size(), 1);
+  EXPECT_EQ(results[0].status, FindResult::Status::kOk) << results[0].message;
+  EXPECT_EQ(results[0].candidate.workspace, 0);
+  EXPECT_TRUE(results[0].candidate.deterministic);
+}
+
+TEST_P(ConvApi, AFirstUseCanBeCapturedAndOutlivesItsPlan) {
+  const Rig rig({problem});
+  const Stream stream = rig.stream;
+  const driver::ContextScope scope(stream, 0);
+  const driver::Api& cuda = driver::api();
+  driver::OwnedGraph graph(scope.context());
+  ASSERT_EQ(cuda.stream_begin_capture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), CUDA_SUCCESS);
+  EXPECT_NO_THROW(rig.execute(Plan(manager, problem, options)));
+  ASSERT_EQ(cuda.stream_end_capture(stream, graph.out()), CUDA_SUCCESS);
+  EXPECT_FALSE(rig.is_right()) << "a capture must run nothing";
+  manager.trim_to(0);
+
+  driver::OwnedGraphExec replay(scope.context());
+  ASSERT_EQ(cuda.graph_instantiate(replay.out(), graph.get(), 0), CUDA_SUCCESS);
+  // The second replay meets the workspace as the first left it.
+  for (int round = 0; round < 2; ++round) {
+    ASSERT_EQ(cuda.graph_launch(replay.get(), stream), CUDA_SUCCESS);
+    EXPECT_TRUE(rig.is_right());
+  }
+}
+
+TEST_P(ConvApi, OnePlanRunsOnTwoStreamsAtOnce) {
+  const Plan plan(manager, problem, options);
+  const std::array<Rig, 2> rigs = {Rig({problem}, Fill::kIntegers, 1),
+                                   Rig({problem}, Fill::kIntegers, 2)};
+  {
+    const auto repeat = [&](const Rig& rig) {
+      for (int round = 0; round < 200; ++round) EXPECT_NO_THROW(rig.execute(plan));
+    };
+    const std::jthread other([&] { repeat(rigs[0]); });
+    repeat(rigs[1]);
+  }
+  for (const Rig& rig : rigs) EXPECT_TRUE(rig.is_right());
+}
+
+TEST_P(ConvApi, DeterministicModeRepeatsItsBits) {
+  options.deterministic = true;
+  const Plan plan(manager, problem, options);
+  const Rig rig({problem}, Fill::kGaussian);
+  rig.execute(plan);
+  EXPECT_TRUE(rig.is_right());
+  const HostTensor first = rig.device.output();
+  for (int round = 0; round < 20; ++round) {
+    rig.device.reset(kWorkspace);
+    rig.execute(plan);
+    ASSERT_TRUE(same_bytes(rig.device.output(), first)) << plan.name();
+  }
+}
+
+TEST_P(ConvApi, NewScalarsCompileNothing) {
+  const Plan plan(manager, problem, options);
+  plan.preload();
+  const std::uint64_t compiles = manager.statistics().compiles;
+  for (const Scalars& scalars :
+       {Scalars{.alpha = 2, .beta = 0}, Scalars{.alpha = -0.5, .beta = 2, .gamma = 0}}) {
+    const Rig rig({problem, scalars});
+    rig.execute(plan);
+    EXPECT_TRUE(rig.is_right());
+  }
+  EXPECT_EQ(manager.statistics().compiles, compiles);
+}
+
+TEST_P(ConvApi, ChangingSizesShareTheirKernels) {
+  options.runtime_shapes = true;
+  const Plan plan(manager, problem, options);
+  tools::Dice dice(7);
+  for (int round = 0; round < 16; ++round) {
+    const Problem actual =
+        layer(GetParam(), to_string(Dims{dice.between(1, 40), dice.between(1, 40)}));
+    const Sizes sizes{actual.x, actual.y, actual.epilogue.residual};
+    const Rig rig({actual});
+    plan.execute(rig.device.operands(kWorkspace), rig.stream, {.sizes = &sizes});
+    EXPECT_TRUE(rig.is_right()) << describe(actual);
+  }
+  EXPECT_LE(manager.statistics().compiles, 10);
+}
+
+TEST_P(ConvApi, FullDebuggingChangesNoResult) {
+  KernelManager debugging({.debug = DebugMode::kFull, .tune = false});
+  for (const bool in_place : {false, problem.epilogue.residual.has_value()}) {
+    const Rig rig({problem, {}, {}, in_place});
+    rig.execute(Plan(debugging, problem, options));
+    EXPECT_TRUE(rig.is_right());
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Passes, ConvApi,
+                         testing::Values("fwd_bias_residual_relu", "dgrad", "wgrad", "bgrad"),
+                         [](const auto& info) { return std::string(info.param); });
+
+}  // namespace
+}  // namespace kiln::conv

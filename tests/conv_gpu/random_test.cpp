@@ -1,0 +1,136 @@
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "conv_gpu/suite.h"
+#include "formats/table.h"
+#include "verify/random_problem.h"
+
+namespace kiln::testing {
+namespace {
+
+using conv::Pass;
+using conv::Problem;
+using conv::Tensor;
+using tools::Dice;
+using tools::Fill;
+
+// Packed, with its axes in the same order in memory.
+Tensor reshaped(const Tensor& tensor, const Dims& shape) {
+  const bool channels_last = tensor.strides[1] < tensor.strides[shape.size() - 1];
+  return Tensor::packed(tensor.type, shape,
+                        channels_last ? conv::Layout::kChannelsLast : conv::Layout::kChannelsFirst);
+}
+
+// The same layer on another batch and other image sizes, larger or smaller.
+Problem resized(Problem problem, Dice& dice) {
+  Dims x = problem.x.shape;
+  x[0] += dice.between(1, 3);
+  for (std::size_t axis = 2; axis < x.size(); ++axis) {
+    const std::int64_t reach = (problem.w.shape[axis] - 1) * problem.window.dilation[axis - 2] + 1;
+    x[axis] = std::max(reach, dice.between(x[axis] / 2, x[axis] * 2));
+  }
+  problem.x = reshaped(problem.x, x);
+  problem.y = reshaped(problem.y, conv::output_shape(x, problem.w.shape, problem.window));
+  if (auto& z = problem.epilogue.residual) z = reshaped(*z, conv::output_of(problem).shape);
+  return conv::validated(problem);
+}
+
+void misalign(Case& test, Dice& dice) {
+  std::vector<tools::Operand> operands = inputs_of(test.call);
+  operands.push_back(output_of(test.call));
+  const std::int64_t certain = dice.between(0, std::ssize(operands) - 1);
+  for (std::int64_t i = 0; i < std::ssize(operands); ++i) {
+    if (i != certain && dice.percent(70)) continue;
+    test.placement.misalignment[operands[i].id] =
+        size_of(operands[i].tensor.type) * dice.among({1, 2, 3, 4, 8});
+  }
+  test.placement.workspace_misalignment = dice.among({0, 0, 1, 16});
+}
+
+Case random_case(std::uint64_t seed) {
+  Dice dice(seed);
+  const bool exact = dice.percent(65);
+  Case test{.name = fmt::format("seed{}", seed),
+            .call = tools::random_call(dice, tools::random_kind(dice), exact),
+            .fill = exact ? Fill::kIntegers : Fill::kGaussian,
+            .seed = seed};
+  const Problem& problem = test.call.problem;
+  if (dice.percent(8)) test.options.workspace_limit = 0;
+  test.options.deterministic = dice.percent(10);
+  test.options.contain_nan = test.plant_nan = !exact && dice.percent(15);
+  test.options.runtime_shapes = dice.percent(15);
+  if (test.options.runtime_shapes && !problem.second && problem.pass != Pass::kBackwardBias) {
+    test.planned = resized(problem, dice);
+  } else if (exact && problem.epilogue.activation == conv::Activation::kLeakyRelu &&
+             dice.percent(50)) {
+    test.planned = problem;
+    test.planned->epilogue.activation = conv::Activation::kExpression;
+    test.planned->epilogue.expression = "v > 0 ? v : coefficient * v";
+  }
+  if (dice.percent(8)) misalign(test, dice);
+  return test;
+}
+
+std::vector<Case> table_cases(std::string_view suite) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::read_table("tools/bench/workloads/awkward.csv")) {
+    if (row.suite != suite) continue;
+    cases.push_back(
+        {.name = row.name + "-" + row.pass, .call = {row.problem}, .seed = cases.size()});
+  }
+  return cases;
+}
+
+TEST(ConvSuite, RandomProblems) {
+  std::vector<Case> cases;
+  const std::int64_t first = setting("KILN_TEST_FIRST", 0);
+  const std::int64_t count = setting("KILN_TEST_PROBLEMS", 2000);
+  for (std::int64_t seed = first; seed < first + count; ++seed) cases.push_back(random_case(seed));
+  run_suite(cases);
+}
+
+// Few and small enough for compute-sanitizer.
+TEST(ConvSuite, SmallProblems) {
+  std::vector<Case> cases;
+  for (std::uint64_t seed = 1'000'000; cases.size() < 48; ++seed) {
+    const Case test = random_case(seed);
+    if (tools::multiply_adds(test.call.problem) < 2e7) cases.push_back(test);
+  }
+  run_suite(cases);
+}
+
+// A sum kept in fp16 would stall at 2,048.
+TEST(ConvSuite, SumsOf8192Ones) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row :
+       tools::parse_table("name,       n, c,    k,    input, filter, groups, layout, passes\n"
+                          "pointwise,  2, 8192, 64,   8x8,   1,   1,  channels_last,  fwd\n"
+                          "window,     2, 2048, 64,   9x9,   2,   1,  channels_last,  fwd\n"
+                          "planar,     2, 2048, 64,   9x9,   2,   1,  channels_first, fwd\n"
+                          "pointwise,  2, 64,   8192, 8x8,   1,   1,  channels_last,  dgrad\n"
+                          "window,     2, 64,   2048, 9x9,   2,   1,  channels_last,  dgrad\n"
+                          "dense,      8, 64,   64,   34x34, 3,   1,  channels_last,  wgrad+bgrad\n"
+                          "planar,     8, 64,   64,   34x34, 3,   1,  channels_first, wgrad+bgrad\n"
+                          "grouped,    8, 64,   64,   34x34, 3,   8,  channels_last,  wgrad\n"
+                          "depthwise,  8, 64,   64,   34x34, 3,   64, channels_last,  wgrad\n",
+                          "ones")) {
+    const Case test{row.name + "-" + row.pass, {row.problem}, Fill::kOnes, cases.size()};
+    Dims middle = conv::output_of(row.problem).shape;
+    for (std::size_t axis = 0; axis < middle.size(); ++axis) middle[axis] /= 2;
+    const tools::HostData data = tools::HostData::generate(test.call, test.fill, 0);
+    const conv::ReferenceValue sum = data.reference().at({&middle, 1})[0];
+    ASSERT_EQ(sum.value, 8192) << test.name;
+    ASSERT_EQ(sum.error, 0) << test.name;
+    cases.push_back(test);
+  }
+  run_suite(cases);
+}
+
+TEST(ConvSuite, AwkwardProblems) { run_suite(table_cases("awkward")); }
+
+TEST(ConvSuite, HugeProblems) { run_suite(table_cases("huge"), {.huge = true}); }
+
+}  // namespace
+}  // namespace kiln::testing

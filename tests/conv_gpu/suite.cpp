@@ -1,0 +1,289 @@
+#include "conv_gpu/suite.h"
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <mutex>
+#include <set>
+
+#include "conv/parallel.h"
+#include "formats/notation.h"
+#include "verify/compile.h"
+#include "verify/random_problem.h"
+#include "verify/supervisor.h"
+
+namespace kiln::testing {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// The first character of a worker's report. A candidate's name and a message follow, a line each.
+constexpr char kPassed = '+', kFailed = '-', kNoGpu = '?';
+// An algorithm that has ended this many workers in one pass isn't given the chance again.
+constexpr int kMostLosses = 2;
+constexpr double kReferenceBudget = 1.5e9;
+
+struct Count {
+  int passed = 0;
+  int failed = 0;
+  int lost = 0;
+};
+using Tally = std::map<std::pair<std::string, conv::Pass>, Count>;
+
+std::string_view text_setting(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
+}
+
+std::string describe(const Case& test) {
+  const conv::Scalars& scalars = test.call.scalars;
+  std::string text =
+      fmt::format("{}: {} alpha={}", test.name, describe(test.call.problem), scalars.alpha);
+  if (scalars.beta) text += fmt::format(" beta={}", *scalars.beta);
+  if (test.call.in_place) text += " in-place";
+  if (test.plant_nan) text += " NaN-in-input";
+  if (test.options.runtime_shapes) text += " run-time-shapes";
+  if (test.options.workspace_limit == 0) text += " no-workspace";
+  for (const auto& [id, bytes] : test.placement.misalignment) {
+    text += fmt::format(" {}+{}B", static_cast<char>(id), bytes);
+  }
+  if (test.planned) text += ", planned as " + describe(*test.planned);
+  return text;
+}
+
+tools::HostData make_data(const Case& test, std::uint64_t seed) {
+  tools::HostData data = tools::HostData::generate(test.call, test.fill, seed);
+  tools::HostTensor& input = data.inputs.at(inputs_of(test.call).front().id);
+  if (const Dims& shape = input.layout().shape; test.plant_nan && shape.product() > 0) {
+    input.set(conv::unravel(tools::Dice(seed).between(0, shape.product() - 1), shape),
+              std::numeric_limits<double>::quiet_NaN());
+  }
+  return data;
+}
+
+// One candidate's run of one case.
+struct Trial {
+  conv::Candidate candidate;
+  std::optional<conv::Plan> plan;
+  std::optional<tools::HostTensor> output;
+  std::string failure;
+};
+
+class Runner {
+ public:
+  Runner(tools::Worker& worker, const Tally& tally, const SuiteOptions& options)
+      : worker_(worker), tally_(tally), options_(options) {}
+
+  void run(std::size_t item, const Case& test) {
+    std::vector<Trial> trials = choose(test);
+    if (trials.empty()) return;
+    tools::CompileBatch batch(manager_);
+    for (Trial& trial : trials) {
+      attempt(trial, [&] {
+        trial.plan.emplace(manager_, test.planned.value_or(test.call.problem),
+                           tools::forcing(test.options, trial.candidate.name));
+        batch.add(*trial.plan, test.planned || !test.placement.misalignment.empty());
+      });
+    }
+
+    // A result of all zeros would let a kernel that computes nothing pass.
+    tools::HostData data;
+    std::optional<tools::Expectation> expectation;
+    for (std::uint64_t round = 0; round < 8 && (!expectation || expectation->all_zero()); ++round) {
+      data = make_data(test, test.seed * 8 + round);
+      expectation.emplace(data, kReferenceBudget);
+    }
+    batch.wait();
+    execute(item, test, data, trials);
+
+    for (Trial& trial : trials) {
+      if (trial.output) {
+        const tools::Verdict verdict = expectation->check(
+            *trial.output, trial.candidate.spreads_nan ? tools::Accuracy::kNormwise
+                                                       : tools::Accuracy::kElementwise);
+        if (!verdict.ok()) trial.failure = verdict.describe() + " " + trial.failure;
+        if (const auto folder = text_setting("KILN_TEST_SAVE"); !verdict.ok() && !folder.empty()) {
+          data.save(fmt::format("{}/{}-{}", folder, test.name, trial.candidate.algorithm),
+                    *trial.output);
+        }
+      }
+      worker_.report(item, fmt::format("{}{}\n{}", trial.failure.empty() ? kPassed : kFailed,
+                                       trial.candidate.name, trial.failure));
+    }
+  }
+
+ private:
+  template <class Step>
+  static void attempt(Trial& trial, Step step) {
+    try {
+      if (trial.failure.empty()) step();
+    } catch (const std::exception& error) {
+      trial.failure = error.what();
+    }
+  }
+
+  // For each algorithm, its first candidate or one at random.
+  std::vector<Trial> choose(const Case& test) const {
+    const conv::Problem problem = test.planned.value_or(test.call.problem);
+    const std::vector<conv::Candidate> ranked = conv::rank(problem, device_, test.options);
+    if (ranked.empty()) return one_failure("no algorithm serves the problem");
+    std::map<std::string, std::vector<conv::Candidate>> by_algorithm;
+    for (const conv::Candidate& candidate : ranked) {
+      by_algorithm[candidate.algorithm].push_back(candidate);
+      if (options_.huge) break;
+    }
+    std::vector<Trial> trials;
+    const std::string_view only = text_setting("KILN_TEST_ALGORITHM");
+    for (const auto& [algorithm, candidates] : by_algorithm) {
+      const auto count = tally_.find({algorithm, problem.pass});
+      if (count != tally_.end() && count->second.lost >= kMostLosses) continue;
+      if (!only.empty() && algorithm != only) continue;
+      tools::Dice dice(test.seed);
+      trials.push_back(
+          {candidates[dice.percent(35) ? 0 : dice.between(0, std::ssize(candidates) - 1)]});
+    }
+    return trials;
+  }
+
+  static std::vector<Trial> one_failure(const std::string& message) {
+    std::vector<Trial> trials;
+    trials.push_back({.candidate = {.name = "(none)"}, .failure = message});
+    return trials;
+  }
+
+  // One case has the GPU at a time, so that a fault is put down to the right one.
+  void execute(std::size_t item, const Case& test, const tools::HostData& data,
+               std::vector<Trial>& trials) {
+    const conv::Problem& problem = test.call.problem;
+    const conv::Sizes sizes{problem.x, problem.y, problem.epilogue.residual};
+    const bool resized = test.planned && test.planned->y.shape != problem.y.shape;
+    const auto workspace_of = [&](const conv::Plan& plan) {
+      return resized ? plan.workspace_size(sizes) : plan.workspace_size();
+    };
+    tools::Placement placement = test.placement;
+    for (Trial& trial : trials) {
+      attempt(trial, [&] {
+        placement.workspace = std::max(placement.workspace, workspace_of(*trial.plan));
+      });
+    }
+
+    const std::scoped_lock lock(gpu_);
+    const tools::DeviceData device(data, placement, memory_, stream_);
+    conv::ExecuteOptions options = device.execute_options();
+    if (resized) options.sizes = &sizes;
+    for (Trial& trial : trials) {
+      worker_.begin_step(item, trial.candidate.name);
+      attempt(trial, [&] {
+        const std::size_t workspace = workspace_of(*trial.plan);
+        const auto run_once = [&] {
+          device.reset(workspace);
+          trial.plan->execute(device.operands(workspace), stream_, options);
+          return device.output();
+        };
+        trial.output = run_once();
+        trial.failure = device.check_guards(workspace);
+        if (workspace > test.options.workspace_limit) trial.failure += "past the workspace limit";
+        if (trial.candidate.deterministic && test.fill == tools::Fill::kGaussian &&
+            std::memcmp(run_once().data(), trial.output->data(), trial.output->bytes()) != 0) {
+          trial.failure += "a second run gave other bits";
+        }
+      });
+      if (!tools::is_alive(stream_)) worker_.abandon(trial.failure);
+      worker_.end_step();
+    }
+  }
+
+  tools::Worker& worker_;
+  const Tally& tally_;
+  const SuiteOptions& options_;
+  KernelManager manager_{{.tune = false}};
+  DeviceInfo device_ = manager_.device();
+  std::mutex gpu_;
+  OwnedStream stream_;
+  DeviceBuffer memory_;
+};
+
+void print_tally(const Tally& tally, std::size_t problems) {
+  fmt::print("{:<20}{:<8}{:>8}{:>8}\n", "algorithm", "pass", "passed", "failed");
+  for (const auto& [key, count] : tally) {
+    fmt::print("{:<20}{:<8}{:>8}{:>8}{}\n", key.first, to_string(key.second), count.passed,
+               count.failed, count.lost >= kMostLosses ? "  given up after faults or hangs" : "");
+  }
+  fmt::print("{} problems\n", problems);
+}
+
+}  // namespace
+
+std::int64_t setting(const char* variable, std::int64_t fallback) {
+  const std::string_view text = text_setting(variable);
+  return text.empty() ? fallback : tools::parse_size(text);
+}
+
+void run_suite(std::vector<Case> cases, const SuiteOptions& options) {
+  if (const std::string_view pass = text_setting("KILN_TEST_PASS"); !pass.empty()) {
+    std::erase_if(cases, [&](const Case& c) { return to_string(c.call.problem.pass) != pass; });
+  }
+  const auto deadline = Clock::now() + std::chrono::seconds(setting("KILN_TEST_SECONDS", 86400));
+  // A new worker gets a copy as it stands then.
+  Tally tally;
+  const auto work = [&](tools::Worker& worker, const std::vector<std::size_t>& items) {
+    if (device_count() == 0) return worker.report(0, std::string(1, kNoGpu));
+    const Tally before = tally;
+    Runner runner(worker, before, options);
+    const std::int64_t count = std::ssize(items);
+    conv::parallel_for(count, options.huge ? count : 1, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end && Clock::now() < deadline; ++i) {
+        try {
+          runner.run(items[i], cases[items[i]]);
+        } catch (const std::exception& error) {
+          worker.report(items[i], fmt::format("{}(none)\n{}", kFailed, error.what()));
+        }
+        worker.finish(items[i]);
+      }
+    });
+  };
+
+  std::set<std::size_t> seen;
+  const auto record = [&](std::size_t item, std::string_view candidate,
+                          std::string_view failure) -> Count& {
+    seen.insert(item);
+    Count& count = tally[{std::string(candidate.substr(0, candidate.find(':'))),
+                          cases[item].call.problem.pass}];
+    ++(failure.empty() ? count.passed : count.failed);
+    // A broken algorithm fails hundreds of cases, and the first few tell the story.
+    if (!failure.empty() && count.failed <= setting("KILN_TEST_SHOW", 12)) {
+      fmt::print("FAIL {} | {} | {}\n", candidate, describe(cases[item]), failure);
+      std::fflush(stdout);
+    }
+    return count;
+  };
+  bool no_gpu = false;
+  tools::supervise({
+      .items = cases.size(),
+      .work = work,
+      .on_report =
+          [&](std::size_t item, std::string_view text) {
+            no_gpu = text[0] == kNoGpu;
+            const std::size_t split = text.find('\n');
+            if (!no_gpu) record(item, text.substr(1, split - 1), text.substr(split + 1));
+          },
+      .on_lost =
+          [&](std::size_t item, std::string_view candidate, std::string_view cause) {
+            ++record(item, candidate, fmt::format("LOST: {}", cause)).lost;
+          },
+      .timeout = std::chrono::seconds(setting("KILN_TEST_TIMEOUT", options.huge ? 90 : 15)),
+      .in_process = setting("KILN_TEST_IN_PROCESS", 0) != 0,
+  });
+  if (no_gpu) GTEST_SKIP() << "no GPU";
+  if (seen.empty()) GTEST_SKIP() << "the KILN_TEST_ variables leave no case";
+  print_tally(tally, seen.size());
+  int failed = 0;
+  for (const auto& [key, count] : tally) failed += count.failed;
+  EXPECT_EQ(failed, 0);
+}
+
+}  // namespace kiln::testing

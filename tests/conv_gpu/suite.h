@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "verify/device_data.h"
+
+// Runs cases through every algorithm that accepts them. docs/building.md lists the KILN_TEST_
+// variables that narrow a run.
+namespace kiln::testing {
+
+struct Case {
+  std::string name;
+  tools::Call call;
+  tools::Fill fill = tools::Fill::kIntegers;
+  std::uint64_t seed = 0;  // of the data, and of the choice among an algorithm's candidates
+  conv::PlanOptions options;
+  tools::Placement placement;
+  // What the plan is made for, where that differs from what the reference computes: other sizes,
+  // or the activation as an expression.
+  std::optional<conv::Problem> planned;
+  bool plant_nan = false;
+};
+
+struct SuiteOptions {
+  // One case at a time, on the first choice alone: for tensors of gigabytes.
+  bool huge = false;
+};
+
+// Adds a test failure for each wrong result, and prints a tally. Skips the test if there is no GPU.
+void run_suite(std::vector<Case> cases, const SuiteOptions& options = {});
+
+std::int64_t setting(const char* variable, std::int64_t fallback);
+
+}  // namespace kiln::testing
