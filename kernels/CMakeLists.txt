@@ -1,5 +1,17 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-add_library(kiln_kernels OBJECT ${sources})
+file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+     device/* conv/*/kernel.cuh conv/*/config.h)
+
+set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
+set(script ${PROJECT_SOURCE_DIR}/cmake/EmbedSources.cmake)
+add_custom_command(OUTPUT ${embedded}
+  COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} "-DFILES=${device_sources}"
+          -DOUTPUT=${embedded} -P ${script}
+  DEPENDS ${device_sources} ${script}
+  COMMENT "Embedding the kernels' sources"
+  VERBATIM)
+
+add_library(kiln_kernels OBJECT ${sources} ${embedded})
 kiln_configure_target(kiln_kernels)
 # The runtime's private headers are deliberately out of reach.
 target_include_directories(kiln_kernels PUBLIC include ../runtime/include PRIVATE .)

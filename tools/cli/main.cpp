@@ -5,7 +5,7 @@ namespace {
 
 void declare(Command root) {
   add_info(root);
-  // add_bench(root);
+  add_bench(root);
 }
 
 }  // namespace

@@ -25,8 +25,11 @@ struct PlanOptions {
   std::optional<bool> tune;
   // Batch and spatial sizes are read at run time; the problem's own serve as typical ones.
   bool runtime_shapes = false;
-  // The manager's device by default. With one given, planning needs no GPU.
+  // The stream's device by default. With one given, planning needs no GPU.
   std::optional<DeviceInfo> device;
+  // Where the plan is about to run. While that stream is capturing, planning doesn't tune or
+  // unload.
+  Stream stream = nullptr;
   bool operator==(const PlanOptions&) const = default;
 };
 

@@ -1,0 +1,140 @@
+#pragma once
+
+#include "conv/direct/config.h"
+#include "device/block_sum.cuh"
+#include "device/epilogue.cuh"
+#include "device/extent.cuh"
+#include "device/ptx.cuh"
+
+// The definition of each pass, an output at a time. It runs any valid problem with no workspace,
+// and shares no index arithmetic with the fast kernels, so find() checks them against it.
+namespace kiln::device::direct {
+
+template <class Layer>
+using Index = Choose<Layer::kConfig.wide, i64, int>;
+
+template <class Int>
+struct Output {
+  Int channel;
+  Point<Int> point;
+};
+
+template <class Layer, class Int>
+KILN_INLINE Output<Int> locate(Int index, Int channels, i64 w, i64 h, i64 d) {
+  if constexpr (Layer::kConfig.channels_fastest) {
+    return {index % channels, unflatten<Int>(index / channels, w, h, d)};
+  } else {
+    Point<Int> point = unflatten(index, w, h, d);
+    const Int channel = point.outer % channels;
+    point.outer /= channels;
+    return {channel, point};
+  }
+}
+
+template <class Layer>
+KILN_INLINE void gather(const Params& params, const Shape& shape, Index<Layer> index) {
+  using In = typename Layer::In;
+  using Int = Index<Layer>;
+  const auto [channel, dest] =
+      locate<Layer, Int>(index, shape.groups * shape.dest_channels(), shape.dest_size(0),
+                         shape.dest_size(1), shape.dest_size(2));
+  const Int group = channel / shape.dest_channels();
+  const Strides strides = shape.source_strides();
+  const In* source = static_cast<const In*>(shape.transposed() ? params.y : params.x) +
+                     group * shape.source_channels() * strides.channel;
+  const In* filter = static_cast<const In*>(params.w) + group * shape.k * shape.w_strides.outer +
+                     channel % shape.dest_channels() * shape.w_dest_stride();
+
+  constexpr i64 kTaps = Layer::kShape.taps();
+  constexpr int kTapUnroll = Layer::kShape.source_channels() == 1 && kTaps <= 49 ? kTaps : 1;
+  Sum<In> sum = 0;
+#pragma unroll kTapUnroll
+  for (Int t = 0; t < kTaps; ++t) {
+    const Point<Int> tap = filter_tap(shape, t);
+    Point<Int> from{dest.outer};
+    bool inside = true;
+#pragma unroll
+    for (int axis = 0; axis < Layer::kShape.rank; ++axis) {
+      const Axis a = shape.axes[axis];
+      const Int shift = tap_reach(shape, axis, tap.at[axis]) - a.pad;
+      if (shape.transposed()) {
+        inside &= (dest.at[axis] - shift) % a.stride == 0;
+        from.at[axis] = (dest.at[axis] - shift) / a.stride;
+      } else {
+        from.at[axis] = dest.at[axis] * a.stride + shift;
+      }
+      inside &= from.at[axis] >= 0 && from.at[axis] < static_cast<Int>(shape.source_size(axis));
+    }
+    if (!inside) continue;
+    const In* values = source + from.offset(strides);
+    const In* weights = filter + tap.offset(shape.w_strides);
+#pragma unroll 4
+    for (int c = 0; c < shape.source_channels(); ++c) {
+      sum += widen(values[c * strides.channel]) * widen(weights[c * shape.w_source_stride()]);
+    }
+  }
+
+  const Strides out = shape.dest_strides(), z = shape.extents.z_strides;
+  Epilogue<Layer>(params).store(
+      sum, channel,
+      {dest.offset(out) + channel * out.channel, dest.offset(z) + channel * z.channel});
+}
+
+// The threads of a column of the block share an output, and each takes every `height`th pixel.
+template <class Layer>
+KILN_INLINE void filter_gradient(const Params& params, const Shape& shape, Index<Layer> index,
+                                 bool exists) {
+  using In = typename Layer::In;
+  using Int = Index<Layer>;
+  const Extents& extents = shape.extents;
+  // Channels of x fastest, then those of dy, so that a depthwise filter's reads coalesce too.
+  const Int c = index % shape.c;
+  const Int k = index / shape.c % (shape.groups * shape.k);
+  Point<Int> tap = filter_tap<Int>(shape, index / shape.c / (shape.groups * shape.k));
+  const In* x =
+      static_cast<const In*>(params.x) + (k / shape.k * shape.c + c) * extents.x_strides.channel;
+  const In* dy = static_cast<const In*>(params.y) + k * extents.y_strides.channel;
+
+  Vector<Sum<In>, 1> sum{};
+#pragma unroll 4
+  for (Int pixel = threadIdx.y; pixel < (exists ? shape.y_pixels() : 0);
+       pixel += Layer::kConfig.height) {
+    const Point<Int> to = y_pixel(shape, pixel);
+    Point<Int> from{to.outer};
+    bool inside = true;
+#pragma unroll
+    for (int axis = 0; axis < Layer::kShape.rank; ++axis) {
+      from.at[axis] = to.at[axis] * shape.axes[axis].stride - shape.axes[axis].pad +
+                      tap_reach(shape, axis, tap.at[axis]);
+      inside &= from.at[axis] >= 0 && from.at[axis] < static_cast<Int>(extents.x[axis]);
+    }
+    if (inside)
+      sum[0] += widen(x[from.offset(extents.x_strides)]) * widen(dy[to.offset(extents.y_strides)]);
+  }
+
+  sum = sum_over_y<Layer::kConfig.width, Layer::kConfig.height>(sum);
+  tap.outer = k;
+  const i64 offset = tap.offset(shape.w_strides) + c * shape.w_strides.channel;
+  if (exists && threadIdx.y == 0) Epilogue<Layer>(params).store(sum[0], 0, {offset, offset});
+  __syncthreads();  // the next round reuses sum_over_y's memory
+}
+
+template <class Layer>
+__global__ void __launch_bounds__(Layer::kConfig.width* Layer::kConfig.height, 1)
+    kernel(const __grid_constant__ Params params) {
+  constexpr i64 kWidth = Layer::kConfig.width;
+  const Shape shape = resolve<Layer>(params.extents);
+  const i64 outputs = count_outputs(shape);
+  follow_previous_kernel();
+#pragma unroll 1
+  for (i64 first = blockIdx.x * kWidth; first < outputs; first += gridDim.x * kWidth) {
+    const i64 index = first + threadIdx.x;
+    if constexpr (Layer::kShape.pass == Pass::kBackwardFilter) {
+      filter_gradient<Layer>(params, shape, index, index < outputs);
+    } else {
+      if (index < outputs) gather<Layer>(params, shape, index);
+    }
+  }
+}
+
+}  // namespace kiln::device::direct

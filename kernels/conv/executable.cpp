@@ -1,0 +1,119 @@
+#include "conv/executable.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cstring>
+
+#include "kiln/error.h"
+
+namespace kiln::conv {
+namespace {
+
+constexpr std::size_t kMaxOperands = 8;
+
+}  // namespace
+
+DevicePtr required(const Operands& operands, OperandId id, std::string_view name) {
+  if (const std::optional<DevicePtr> pointer = operands.find(id)) return *pointer;
+  throw Error(ErrorCode::kInvalidArgument,
+              fmt::format("the convolution needs operand {} (id {}), but got {}", name, id,
+                          operands.describe()));
+}
+
+void check_workspace(const Operands& operands, std::size_t needed) {
+  const std::size_t given = operands.workspace() ? operands.workspace_size() : 0;
+  if (given >= needed) return;
+  throw Error(
+      ErrorCode::kInvalidArgument,
+      fmt::format("the convolution needs {} bytes of workspace, but got {}", needed, given));
+}
+
+DevicePtr aligned_workspace(const Operands& operands) {
+  return round_up<device::u64>(operands.workspace().address(), kWorkspaceAlignment);
+}
+
+device::Scalars resolve(const Scalars& scalars, const Epilogue& epilogue) {
+  return {scalars.alpha, scalars.beta.value_or(epilogue.residual ? 1 : 0), scalars.gamma,
+          scalars.coefficient.value_or(default_coefficient(epilogue.activation))};
+}
+
+Executable::Executable(KernelManager& manager, std::string name, Steps steps)
+    : name_(std::move(name)), steps_(std::move(steps)), workspace_(workspace_of(steps_)) {
+  for (const Step& step : steps_) {
+    Prepared& prepared = prepared_.emplace_back();
+    prepared.kernel = manager.get(make_pack(step.kernel), step.kernel.name, {.defer = true});
+    for (const Operand& operand : step.operands) prepared.views.push_back(operand.view);
+    prepared.accumulating_views = prepared.views;
+    for (const Step::Use& use : step.uses) {
+      prepared.bindings.push_back(
+          {.buffer = use.operand, .offset = use.offset, .map = use.map ? &*use.map : nullptr});
+      const bool output_is_z = use.operand == 0 && use.offset == offsetof(device::Params, z);
+      if (output_is_z && step.operands[0].id != kWorkspace)
+        prepared.accumulating_views[0].role = Role::kInout;
+    }
+  }
+}
+
+bool Executable::check_alignment(const Operands& operands) const {
+  bool aligned = true;
+  for (const Step& step : steps_) {
+    for (const auto& [id, view] : step.operands) {
+      if (id == kWorkspace) continue;
+      const std::uint64_t address = required(operands, id, view.name).address();
+      if (address == 0 && view.shape[0] != 0) {
+        throw Error(ErrorCode::kInvalidArgument,
+                    fmt::format("the convolution's operand {} is null", view.name));
+      }
+      if ((address & (size_of(view.type) - 1)) != 0) {
+        throw Error(ErrorCode::kInvalidArgument,
+                    fmt::format("the convolution's operand {} is at {:#x}, where no {} can start",
+                                view.name, address, to_string(view.type)));
+      }
+      // The epilogue reads bias and scale an element at a time.
+      aligned &=
+          address % kVectorBytes == 0 || (view.role == Role::kInput && view.shape.size() == 1);
+    }
+  }
+  return aligned;
+}
+
+void Executable::run(const Operands& operands, const device::Scalars& scalars,
+                     Stream stream) const {
+  check_workspace(operands, workspace_);
+  for (std::size_t i = 0; i < steps_.size(); ++i) {
+    const Step& step = steps_[i];
+    const Prepared& prepared = prepared_[i];
+    std::array<DevicePtr, kMaxOperands> addresses;
+    for (std::size_t j = 0; j < step.operands.size(); ++j) {
+      const Operand& operand = step.operands[j];
+      addresses[j] =
+          operand.id == kWorkspace ? aligned_workspace(operands) : operands.at(operand.id);
+    }
+    std::array<std::byte, kMaxParamBytes> params;
+    std::memcpy(params.data(), step.params.data(), step.params.size());
+    std::memcpy(params.data() + offsetof(device::Params, scalars), &scalars, sizeof scalars);
+    const Argument argument{params.data(), step.params.size()};
+    prepared.kernel->launch(
+        Launch{.geometry = step.geometry,
+               .arguments = {&argument, 1},
+               .buffers = scalars.beta == 0 ? prepared.views : prepared.accumulating_views,
+               .addresses = {addresses.data(), step.operands.size()},
+               .bindings = prepared.bindings},
+        stream);
+  }
+}
+
+std::vector<KernelRef> Executable::kernels() const {
+  std::vector<KernelRef> refs;
+  refs.reserve(prepared_.size());
+  for (const Prepared& prepared : prepared_)
+    refs.push_back({prepared.kernel->pack(), prepared.kernel->name()});
+  return refs;
+}
+
+void Executable::preload(Stream stream) const {
+  for (const Prepared& prepared : prepared_) prepared.kernel->preload(stream);
+}
+
+}  // namespace kiln::conv

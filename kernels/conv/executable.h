@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "conv/step.h"
+#include "kiln/conv/plan.h"
+
+namespace kiln::conv {
+
+// Steps with their kernels, ready to launch. Immutable.
+class Executable {
+ public:
+  // Compiles nothing.
+  Executable(KernelManager& manager, std::string name, Steps steps);
+  Executable(const Executable&) = delete;
+  Executable& operator=(const Executable&) = delete;
+
+  // Allocates nothing.
+  void run(const Operands& operands, const device::Scalars& scalars, Stream stream) const;
+  // Whether every tensor starts on a multiple of kVectorBytes. Throws for an operand that is
+  // missing or that no kernel could use, so that nothing is launched.
+  [[nodiscard]] bool check_alignment(const Operands& operands) const;
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] std::size_t workspace() const { return workspace_; }
+  [[nodiscard]] const Steps& steps() const { return steps_; }
+  [[nodiscard]] std::vector<KernelRef> kernels() const;
+  void preload(Stream stream) const;
+
+ private:
+  struct Prepared {
+    std::shared_ptr<Kernel> kernel;
+    std::vector<BufferView> views;
+    std::vector<BufferView> accumulating_views;  // the output is read too
+    std::vector<Binding> bindings;               // they point into steps_
+  };
+
+  std::string name_;
+  Steps steps_;
+  std::vector<Prepared> prepared_;
+  std::size_t workspace_;
+};
+
+// Throws an Error that names a missing operand.
+DevicePtr required(const Operands& operands, OperandId id, std::string_view name);
+void check_workspace(const Operands& operands, std::size_t needed);
+DevicePtr aligned_workspace(const Operands& operands);
+
+// With the defaults filled in.
+device::Scalars resolve(const Scalars& scalars, const Epilogue& epilogue);
+
+}  // namespace kiln::conv

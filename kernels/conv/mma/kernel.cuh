@@ -1,0 +1,102 @@
+#pragma once
+
+#include "device/tiled/pipeline.cuh"
+
+// The tiled implicit GEMM on the tensor cores of sm_80 and later: f16, bf16, and f32 as TF32.
+namespace kiln::device::mma {
+
+using namespace tiled;
+
+template <class Layer>
+class Math {
+  using In = typename Layer::In;
+  using Fragment = Vector<u32, 4>;  // 16 rows or columns by 32 bytes of depth
+  static constexpr int kRowFragments = Layer::kConfig.warp_rows / 16;
+  static constexpr int kColumnFragments = Layer::kConfig.warp_columns / 16;
+  static constexpr int kHalfDepth = 16 / sizeof(In);
+
+ public:
+  template <class A, class B>
+  KILN_INLINE void accumulate(A a, B b) {
+#pragma unroll
+    for (int depth = 0; depth < Layer::kConfig.depth; depth += 2 * kHalfDepth) {
+      Fragment columns[kColumnFragments];
+#pragma unroll
+      for (int j = 0; j < kColumnFragments; ++j)
+        columns[j] = load<false>(b, warp_column<Layer>() + 16 * j, depth);
+#pragma unroll
+      for (int i = 0; i < kRowFragments; ++i) {
+        const Fragment rows = load<true>(a, warp_row<Layer>() + 16 * i, depth);
+#pragma unroll
+        for (int j = 0; j < 2 * kColumnFragments; ++j) {
+          multiply(sums_[i][j], rows, columns[j / 2][j % 2 * 2], columns[j / 2][j % 2 * 2 + 1]);
+        }
+      }
+    }
+  }
+
+  template <class Visit>
+  KILN_INLINE void for_each(Visit visit) const {
+    const int row = warp_row<Layer>() + lane_index() / 4;
+    const int column = warp_column<Layer>() + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kRowFragments; ++i) {
+#pragma unroll
+      for (int j = 0; j < 8 * kColumnFragments; ++j) {
+        visit(row + 16 * i + j / 2 % 2 * 8, column + j / 4 * 8 + j % 2, sums_[i][j / 4][j % 4]);
+      }
+    }
+  }
+
+ private:
+  // A fragment is four quarters. A's registers step through the rows first, B's through the depth.
+  template <bool kIsA, class Tile>
+  static KILN_INLINE Fragment load(Tile tile, int index, int depth) {
+    const auto quarter = [&](int which, int more_index, int more_depth) {
+      return tile.at(index + (kIsA ? which % 2 : which / 2) * 8 + more_index,
+                     depth + (kIsA ? which / 2 : which % 2) * kHalfDepth + more_depth);
+    };
+    const int lane = lane_index();
+    Fragment fragment;
+    if constexpr (Tile::kAlongDepth) {
+      fragment = load_matrices<false>(quarter(lane / 8, lane % 8, 0));
+    } else if constexpr (sizeof(In) == 2) {
+      fragment = load_matrices<true>(quarter(lane / 8, 0, lane % 8));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) fragment[i] = __float_as_uint(*quarter(i, lane / 4, lane % 4));
+    }
+    if constexpr (sizeof(In) == 4) {  // the tensor core would truncate
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(__uint_as_float(fragment[i])));
+    }
+    return fragment;
+  }
+
+  static KILN_INLINE void multiply(float (&d)[4], const Fragment& a, u32 b0, u32 b1) {
+#define KILN_MMA(shape, type)                                      \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (kSame<In, Half>) {
+      KILN_MMA("m16n8k16", "f16");
+    } else if constexpr (kSame<In, BFloat16>) {
+      KILN_MMA("m16n8k16", "bf16");
+    } else {
+      KILN_MMA("m16n8k8", "tf32");
+    }
+#undef KILN_MMA
+  }
+
+  float sums_[kRowFragments][2 * kColumnFragments][4] = {};
+};
+
+template <class Layer>
+__global__ void __launch_bounds__(Layer::kConfig.threads(), Layer::kConfig.resident)
+    kernel(const __grid_constant__ Params params) {
+  Pipeline<Layer, Math<Layer>>(params, resolve<Layer>(params.extents)).run();
+}
+
+}  // namespace kiln::device::mma

@@ -1,0 +1,39 @@
+#include <fmt/format.h>
+
+#include "conv/shared/tiled.h"
+
+namespace kiln::conv {
+namespace {
+
+constexpr tiled::Tile kTiles[] = {
+    {256, 128, 128, 64, 64, 1}, {128, 256, 128, 64, 64, 1}, {128, 128, 128, 64, 64, 2},
+    {128, 128, 64, 64, 64, 2},  {128, 128, 128, 64, 32, 1}, {128, 128, 64, 64, 32, 1},
+    {256, 64, 64, 64, 32, 1},   {128, 64, 128, 64, 32, 3},  {128, 64, 64, 64, 32, 3},
+    {64, 128, 128, 32, 64, 3},  {128, 64, 64, 32, 32, 2},   {64, 64, 128, 32, 32, 4},
+    {64, 64, 64, 32, 32, 3},    {128, 16, 32, 32, 16, 4},   {128, 32, 64, 32, 32, 4},
+    {32, 32, 64, 16, 16, 4},
+};
+
+std::string refusal(const Request& request) {
+  if (request.device.arch.major < 8)
+    return fmt::format("needs sm_80 or later, not {}", request.device.arch.name());
+  if (request.element_bytes() != 2 && !request.tf32) {
+    return fmt::format("needs f16, bf16, or f32 with TF32 allowed, not strict {}",
+                       to_string(request.type));
+  }
+  return tiled::refusal(request);
+}
+
+std::vector<Variant> variants(const Request& request) {
+  // With f32 sums, for each SM. The data-centre cards (minor 0, Blackwell's 12.0 aside) have more.
+  const Arch arch = request.device.arch;
+  const double rate = arch.minor != 0 || arch.major == 12 ? 256 : arch.major == 8 ? 1024 : 1400;
+  return tiled::variants(request,
+                         {"mma", "conv/mma/kernel.cuh", kTiles, request.tf32 ? rate / 2 : rate});
+}
+
+}  // namespace
+
+const Algorithm kMma{"mma", true, refusal, variants};
+
+}  // namespace kiln::conv

@@ -1,0 +1,184 @@
+#include "conv/planned.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "kiln/error.h"
+#include "kiln/log.h"
+#include "kiln/memory.h"
+
+namespace kiln::conv {
+namespace {
+
+// Sizes that a plan remembers. Past that it starts afresh, which costs no compile.
+constexpr std::size_t kMaxAlternatives = 1024;
+
+// Null if the choice doesn't serve the request. With compiling off, a choice whose kernels aren't
+// at hand doesn't either; the first such error is kept in `missing`.
+std::shared_ptr<const Executable> realise(KernelManager& manager, const Choice& choice,
+                                          const Request& request, std::optional<Error>& missing) {
+  std::optional<Steps> steps = choice.build(request);
+  if (!steps) return nullptr;
+  if (!*manager.options().jit) {
+    try {
+      for (const Step& step : *steps)
+        manager.compile(make_pack(step.kernel), step.kernel.name, request.device.arch);
+    } catch (const Error& error) {
+      if (!missing) missing = error;
+      return nullptr;
+    }
+  }
+  return std::make_shared<const Executable>(manager, choice.name(), std::move(*steps));
+}
+
+bool should_tune(KernelManager& manager, const PlanOptions& options, const DeviceInfo& device) {
+  const bool asked = options.tune.value_or(!options.deterministic && *manager.options().tune);
+  // A plan for a device that is only described has nothing to be timed on.
+  return asked && device_count() > 0 && manager.device(options.stream) == device &&
+         !is_capturing(options.stream);
+}
+
+}  // namespace
+
+std::size_t ProblemHash::operator()(const Problem& problem) const {
+  std::size_t hash =
+      static_cast<std::size_t>(problem.pass) * 16 + static_cast<std::size_t>(problem.y.type);
+  for (const Dims* dims :
+       {&problem.x.shape, &problem.w.shape, &problem.y.shape, &problem.y.strides}) {
+    for (const std::int64_t value : *dims)
+      hash = (hash ^ static_cast<std::size_t>(value)) * 0x9e3779b97f4a7c15;
+  }
+  return hash ^ hash >> 32;
+}
+
+Planned::Planned(KernelManager& manager, const Problem& problem, const PlanOptions& options,
+                 const DeviceInfo& device)
+    : problem_(problem), options_(options), device_(device) {
+  const Request request = make_request(problem_, device_, options_);
+  choice_ = choose(manager, request);
+  std::optional<Error> missing;
+  own_ = realise(manager, choice_, request, missing);
+  if (!own_) own_ = general(manager, problem_, request);
+  if (log_enabled(LogLevel::kDebug))
+    log(LogLevel::kDebug, fmt::format("{} runs as {}", conv::describe(problem_), own_->name()));
+}
+
+Choice Planned::choose(KernelManager& manager, const Request& request) {
+  std::vector<Choice> choices = rank_choices(request, options_.algorithm);
+  // Deterministic plans don't change because some other process has tuned.
+  if (choices.size() == 1 || (options_.deterministic && options_.tune != true))
+    return choices.front();
+
+  const auto recorded = [&] {
+    const auto record = manager.find_tuning(device_, tuning_key(problem_, options_));
+    return record ? std::ranges::find(choices, record->choice, &Choice::name) : choices.end();
+  };
+  auto winner = recorded();
+  if (winner == choices.end() && should_tune(manager, options_, device_)) {
+    try {
+      find(manager, problem_, options_, {.stream = options_.stream});
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kOutOfMemory) throw;
+      log(LogLevel::kWarn, fmt::format("a convolution goes untuned: {}", error.what()));
+    }
+    winner = recorded();
+  }
+  tuned_ = winner != choices.end();
+  return tuned_ ? *winner : choices.front();
+}
+
+Planned::Shared Planned::general(KernelManager& manager, const Problem& problem,
+                                 Request request) const {
+  request.runtime_shapes = true;
+  std::vector<Choice> choices = general_choices(problem, request);
+  if (!options_.algorithm.empty()) {
+    std::ranges::stable_partition(
+        choices, [&](const Choice& choice) { return choice.algorithm == choice_.algorithm; });
+  }
+  std::optional<Error> missing;
+  for (const Choice& choice : choices) {
+    if (Shared executable = realise(manager, choice, request, missing)) return executable;
+  }
+  // The direct kernel takes anything, so only a missing kernel leads here.
+  throw Error(missing.value().code(), fmt::format("no precompiled kernel serves {}: {}",
+                                                  conv::describe(problem), missing->what()));
+}
+
+Planned::Shared Planned::alternative(KernelManager& manager, const Problem& problem,
+                                     bool aligned) const {
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = alternatives_.find(problem); found != alternatives_.end()) {
+      if (const Shared& known = aligned ? found->second.aligned : found->second.misaligned)
+        return known;
+    }
+  }
+
+  Request request = make_request(problem, device_, options_);
+  Shared made;
+  if (!aligned) {
+    request.aligned = false;
+    request.workspace_limit = workspace_size(manager, &problem);
+  } else if (problem == problem_) {
+    made = own_;
+  } else if (options_.runtime_shapes) {
+    std::optional<Error> missing;
+    made = realise(manager, choice_, request, missing);
+  }
+  if (!made) made = general(manager, problem, request);
+
+  const std::lock_guard lock(mutex_);
+  if (alternatives_.size() >= kMaxAlternatives) alternatives_.clear();
+  Alternatives& entry = alternatives_[problem];
+  return (aligned ? entry.aligned : entry.misaligned) = made;
+}
+
+void Planned::execute(KernelManager& manager, const Problem* resized, const Operands& operands,
+                      const Scalars& scalars, Stream stream) const {
+  Shared held = resized != nullptr ? alternative(manager, *resized, true) : nullptr;
+  const Executable* executable = held ? held.get() : own_.get();
+  if (!executable->check_alignment(operands)) {
+    held = alternative(manager, resized != nullptr ? *resized : problem_, false);
+    executable = held.get();
+  }
+  executable->run(operands, resolve(scalars, problem_.epilogue), stream);
+}
+
+std::size_t Planned::workspace_size(KernelManager& manager, const Problem* resized) const {
+  return resized != nullptr ? alternative(manager, *resized, true)->workspace() : own_->workspace();
+}
+
+std::vector<KernelRef> Planned::fallback_kernels(KernelManager& manager) const {
+  std::vector<KernelRef> kernels;
+  for (const bool aligned : {true, false}) {
+    for (const std::size_t limit : {options_.workspace_limit, std::size_t{0}}) {
+      Request request = make_request(problem_, device_, options_);
+      request.aligned = aligned;
+      request.workspace_limit = limit;
+      const Shared executable = general(manager, problem_, request);
+      std::ranges::move(executable->kernels(), std::back_inserter(kernels));
+      if (executable->workspace() == 0) break;
+    }
+  }
+  return kernels;
+}
+
+std::string Planned::describe() const {
+  std::string text = fmt::format("{}\n  on {} ({}): {}, {}\n", conv::describe(problem_),
+                                 device_.name, device_.arch.name(), own_->name(),
+                                 tuned_ ? "the winner on record" : "chosen by the cost model");
+  for (const Step& step : own_->steps()) {
+    const Geometry& g = step.geometry;
+    text += fmt::format(
+        "  launch {}: {} blocks of {} threads, in clusters of {}, with {} bytes of shared memory\n",
+        step.kernel.name, g.grid.x * g.grid.y, g.block.x * g.block.y, g.cluster.x, g.shared);
+  }
+  text += fmt::format("  workspace: {} bytes\n", own_->workspace());
+  for (const AlgorithmInfo& info : list_algorithms(problem_, device_, options_)) {
+    if (!info.refusal.empty()) text += fmt::format("  not {}: {}\n", info.name, info.refusal);
+  }
+  return text;
+}
+
+}  // namespace kiln::conv

@@ -1,0 +1,173 @@
+#include "conv/request.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "kiln/error.h"
+
+namespace kiln::conv {
+namespace {
+
+using device::kAxes;
+
+static_assert(static_cast<int>(Activation::kExpression) ==
+              static_cast<int>(device::Activation::kExpression));
+static_assert(static_cast<int>(Pass::kBackwardBias) ==
+              static_cast<int>(device::Pass::kBackwardBias));
+
+int to_int(std::int64_t value, std::string_view what) {
+  constexpr std::int64_t kLimit = 1 << 30;
+  if (value > kLimit) {
+    throw Error(
+        ErrorCode::kUnsupported,
+        fmt::format("a convolution's {} is {}, but Kiln's limit is {}", what, value, kLimit));
+  }
+  return static_cast<int>(value);
+}
+
+// Axis 0 is the innermost.
+std::int64_t spatial(const Dims& dims, std::size_t leading, int axis, std::int64_t otherwise) {
+  const auto rank = static_cast<int>(dims.size() - leading);
+  return axis < rank ? dims[dims.size() - 1 - axis] : otherwise;
+}
+
+// The stride of an axis of size 1 means nothing, so it gets the one that keeps the tensor regular.
+device::Strides strides_of(const Tensor& tensor) {
+  i64 sizes[kAxes + 1];
+  i64 strides[kAxes + 1];
+  for (int axis = 0; axis < kAxes; ++axis) {
+    sizes[axis] = spatial(tensor.shape, 2, axis, 1);
+    strides[axis] = spatial(tensor.strides, 2, axis, 0);
+  }
+  sizes[kAxes] = tensor.shape[0];
+  strides[kAxes] = tensor.strides[0];
+
+  const i64 channel = tensor.shape[1] == 1 ? 1 : tensor.strides[1];
+  const auto* first = std::find_if(sizes, sizes + kAxes + 1, [](i64 size) { return size > 1; });
+  i64 next = first != sizes + kAxes + 1 ? strides[first - sizes]
+                                        : round_up<i64>(tensor.shape[1] * channel, kVectorBytes);
+  for (int axis = 0; axis <= kAxes; ++axis) {
+    if (sizes[axis] <= 1) strides[axis] = next;
+    next = strides[axis] * sizes[axis];
+  }
+  return {strides[kAxes], channel, {strides[0], strides[1], strides[2]}};
+}
+
+device::Shape shape_of(const Problem& problem) {
+  device::Shape shape;
+  shape.pass = static_cast<device::Pass>(problem.pass);
+  shape.rank = static_cast<int>(problem.y.shape.size()) - 2;
+  shape.k = to_int(problem.y.shape[1], "output channel count");
+  device::Extents& extents = shape.extents;
+  extents.batch = problem.y.shape[0];
+  extents.y_strides = strides_of(problem.y);
+  for (int axis = 0; axis < kAxes; ++axis) extents.y[axis] = spatial(problem.y.shape, 2, axis, 1);
+  if (problem.pass == Pass::kBackwardBias) return shape;
+
+  const Window& window = problem.window;
+  shape.groups = static_cast<int>(window.groups);
+  shape.k /= shape.groups;
+  shape.c = to_int(problem.x.shape[1], "input channel count") / shape.groups;
+  shape.flip = window.flip;
+  shape.w_strides = strides_of(problem.w);
+  extents.x_strides = strides_of(problem.x);
+  for (int axis = 0; axis < kAxes; ++axis) {
+    extents.x[axis] = spatial(problem.x.shape, 2, axis, 1);
+    device::Axis& a = shape.axes[axis];
+    a = {.filter = to_int(spatial(problem.w.shape, 2, axis, 1), "filter size"),
+         .stride = to_int(spatial(window.stride, 0, axis, 1), "stride"),
+         .pad = to_int(spatial(window.pad_low, 0, axis, 0), "padding"),
+         .dilation = to_int(spatial(window.dilation, 0, axis, 1), "dilation")};
+    if (a.filter == 1) a.dilation = 1;
+    to_int(i64{a.filter - 1} * a.dilation, "dilated filter size");
+  }
+  const auto& residual = problem.epilogue.residual;
+  extents.z_strides = residual ? strides_of(*residual) : shape.dest_strides();
+  return shape;
+}
+
+Operand operand(OperandId id, std::string_view name, const Tensor& tensor,
+                Role role = Role::kInput) {
+  return {id, {name, role, tensor.type, tensor.shape, tensor.strides}};
+}
+
+void assign_operands(Request& request, const Problem& problem) {
+  const auto vector = [&](std::int64_t channels) {
+    return Tensor{request.vector_type, {channels}, {1}};
+  };
+  if (problem.pass != Pass::kForward) request.y = operand(kDy, "dy", problem.y);
+  if (problem.pass == Pass::kForward || problem.pass == Pass::kBackwardFilter)
+    request.x = operand(kX, "x", problem.x);
+  if (request.gathers()) request.w = operand(kW, "w", problem.w);
+  switch (problem.pass) {
+    case Pass::kForward: request.out = operand(kY, "y", problem.y, Role::kOutput); break;
+    case Pass::kBackwardData: request.out = operand(kDx, "dx", problem.x, Role::kOutput); break;
+    case Pass::kBackwardFilter: request.out = operand(kDw, "dw", problem.w, Role::kOutput); break;
+    case Pass::kBackwardBias:
+      request.out = operand(kDbias, "dbias", vector(problem.y.shape[1]), Role::kOutput);
+      break;
+  }
+  const Epilogue& epilogue = problem.epilogue;
+  if (epilogue.residual) request.z = operand(kZ, "z", *epilogue.residual);
+  if (epilogue.bias) request.bias = operand(kBias, "bias", vector(request.out.view.shape[1]));
+  if (epilogue.scale) request.scale = operand(kScale, "scale", vector(request.out.view.shape[1]));
+}
+
+double bytes_of(const Operand& operand) {
+  return static_cast<double>(operand.view.shape.product()) *
+         static_cast<double>(size_of(operand.view.type));
+}
+
+}  // namespace
+
+double Request::bytes_moved() const {
+  double bytes = bytes_of(out);
+  for (const auto* input : {&w, &y, &z}) bytes += *input ? bytes_of(**input) : 0;
+  if (!x) return bytes;
+  double read = bytes_of(*x);
+  for (const device::Axis& axis : shape.axes)
+    read *= std::min(1.0, 1.0 * axis.filter / axis.stride);
+  return bytes + read;
+}
+
+Request make_request(const Problem& problem, const DeviceInfo& device) {
+  const Epilogue& epilogue = problem.epilogue;
+  Request request{.shape = shape_of(problem),
+                  .epilogue = {.bias = epilogue.bias,
+                               .scale = epilogue.scale,
+                               .residual = epilogue.residual.has_value(),
+                               .activation = static_cast<device::Activation>(epilogue.activation),
+                               .propagate_nan = epilogue.propagate_nan},
+                  .expression = epilogue.expression,
+                  .type = problem.y.type,
+                  .vector_type = *epilogue.vector_type,
+                  .tf32 = problem.y.type == DataType::kF32 && problem.math == MathMode::kAllowTf32,
+                  .device = device};
+  assign_operands(request, problem);
+  return request;
+}
+
+int channel_vector(const Request& request, const device::Strides& strides, int channels,
+                   DataType type) {
+  if (!request.aligned || strides.channel != 1) return 1;
+  i64 bits = channels | strides.outer | static_cast<i64>(kVectorBytes / size_of(type));
+  for (const i64 stride : strides.spatial) bits |= stride;
+  return static_cast<int>(bits & -bits);
+}
+
+int output_vector(const Request& request) {
+  const device::Shape& shape = request.shape;
+  const int channels = request.gathers() ? shape.dest_channels() : shape.c;
+  const DataType type = request.out.view.type;
+  return std::min(channel_vector(request, shape.dest_strides(), channels, type),
+                  channel_vector(request, shape.extents.z_strides, channels, type));
+}
+
+bool is_flat(const device::Strides& strides, const i64 (&sizes)[kAxes]) {
+  return strides.spatial[1] == strides.spatial[0] * sizes[0] &&
+         strides.spatial[2] == strides.spatial[1] * sizes[1] &&
+         strides.outer == strides.spatial[2] * sizes[2];
+}
+
+}  // namespace kiln::conv

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <limits>
+#include <optional>
+#include <string>
+
+#include "device/params.h"
+#include "kiln/conv/problem.h"
+#include "kiln/device.h"
+#include "kiln/launch.h"
+
+namespace kiln::conv {
+
+using device::ceil_div;
+using device::i64;
+using device::round_up;
+
+// Stands for the workspace where an operand's id is expected.
+inline constexpr OperandId kWorkspace = -1;
+// The widest access of any kernel, and what TMA demands.
+inline constexpr int kVectorBytes = 16;
+
+struct Operand {
+  OperandId id = 0;
+  BufferView view;
+};
+
+// One convolution, and all else that an algorithm's choices may depend on.
+struct Request {
+  device::Shape shape;
+  device::EpilogueConfig epilogue;
+  std::string expression;
+  DataType type = DataType::kF16;  // of the inputs
+  DataType vector_type = DataType::kF16;
+  bool tf32 = false;
+
+  std::optional<Operand> x, w, y, z, bias, scale;  // what the pass reads
+  Operand out;
+
+  DeviceInfo device;
+  bool aligned = true;  // every tensor starts on a multiple of kVectorBytes
+  bool runtime_shapes = false;
+  std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
+
+  [[nodiscard]] int element_bytes() const { return static_cast<int>(size_of(type)); }
+  [[nodiscard]] bool gathers() const {
+    return shape.pass == device::Pass::kForward || shape.pass == device::Pass::kBackwardData;
+  }
+  [[nodiscard]] DataType sum_type() const { return type == DataType::kF64 ? type : DataType::kF32; }
+  // What has to come from or go to device memory.
+  [[nodiscard]] double bytes_moved() const;
+};
+
+// `problem` is validated. Its `second` is ignored.
+Request make_request(const Problem& problem, const DeviceInfo& device);
+
+// The widest vector, in elements, that every access along the channel axis can be. There are
+// `channels` in each group.
+int channel_vector(const Request& request, const device::Strides& strides, int channels,
+                   DataType type);
+// The same for the output and z.
+int output_vector(const Request& request);
+
+// Whether all pixels of all images lie at one stride.
+bool is_flat(const device::Strides& strides, const i64 (&sizes)[device::kAxes]);
+
+}  // namespace kiln::conv

@@ -1,0 +1,248 @@
+#include "conv/shared/tiled.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "conv/shared/filter_steps.h"
+#include "device/tiled/config.h"
+
+namespace kiln::conv::tiled {
+namespace {
+
+using device::kAxes;
+using device::Shape;
+using device::Strides;
+using device::tiled::Access;
+using device::tiled::Config;
+using device::tiled::matrix_sizes;
+
+constexpr int kReservedShared = 1024;  // the driver's, for each CTA
+constexpr int kMaxStages = 4;
+// A thread's loads are unrolled, and those of single 16-bit elements pass through registers.
+constexpr int kMaxLoadsPerThread = 32;
+
+// Whether a window is one pixel, the one under its output.
+bool is_pointwise(const Shape& shape, int axis) {
+  const device::Axis& a = shape.axes[axis];
+  return a.filter == 1 && a.stride == 1 && a.pad == 0 &&
+         shape.extents.x[axis] == shape.extents.y[axis];
+}
+
+// The widest vector of consecutive pixels: a divisor of the run that lies together in memory.
+int pixel_vector(const Request& request, const Strides& strides, const i64 (&sizes)[kAxes],
+                 bool windowed) {
+  if (!request.aligned || request.runtime_shapes) return 1;
+  i64 run = 1;
+  int axis = 0;
+  while (axis < kAxes && strides.spatial[axis] == run &&
+         (!windowed || is_pointwise(request.shape, axis)))
+    run *= sizes[axis++];
+  i64 bits = run | strides.outer | strides.channel | kVectorBytes / request.element_bytes();
+  for (; axis < kAxes; ++axis) bits |= strides.spatial[axis];
+  return static_cast<int>(bits & -bits);
+}
+
+bool pixels_are_closer(const Strides& strides) { return strides.spatial[0] < strides.channel; }
+
+Access activation_access(const Request& request, bool of_x) {
+  const Shape& shape = request.shape;
+  const Strides& strides = of_x ? shape.extents.x_strides : shape.extents.y_strides;
+  const bool pixels_are_depth = !request.gathers();
+  if (!pixels_are_closer(strides)) {
+    return {!pixels_are_depth,
+            channel_vector(request, strides, of_x ? shape.c : shape.k, request.type)};
+  }
+  return {pixels_are_depth, pixel_vector(request, strides, of_x ? shape.extents.x : shape.extents.y,
+                                         of_x || request.gathers())};
+}
+
+Access filter_access(const Request& request) {
+  const Shape& shape = request.shape;
+  const bool along_k = shape.w_strides.outer < shape.w_strides.channel;
+  Strides strides = shape.w_strides;
+  if (along_k) std::swap(strides.outer, strides.channel);
+  return {along_k == shape.transposed(),
+          channel_vector(request, strides, along_k ? shape.k : shape.c, request.type)};
+}
+
+// Terms are added before they are checked, so the padding and the filter's reach count too.
+bool needs_wide_offsets(const Request& request) {
+  const Shape& shape = request.shape;
+  const auto reach = [&](const Strides& strides, i64 outer, i64 channels, const auto& size) {
+    double sum = 1.0 * strides.outer * outer + 1.0 * strides.channel * channels;
+    for (int axis = 0; axis < shape.rank; ++axis) {
+      const device::Axis& a = shape.axes[axis];
+      sum += 1.0 * strides.spatial[axis] * (size(axis) + a.pad + i64{a.filter} * a.dilation);
+    }
+    return sum;
+  };
+  const device::Extents& e = shape.extents;
+  return std::max({reach(e.x_strides, e.batch, shape.c, [&](int axis) { return e.x[axis]; }),
+                   reach(e.y_strides, e.batch, shape.k, [&](int axis) { return e.y[axis]; }),
+                   reach(shape.w_strides, shape.k, shape.c, [](int) { return 0; })}) >= 0x1p31;
+}
+
+i64 count_layers(const Shape& shape) {
+  i64 phases = 1;
+  for (const device::Axis& axis : shape.axes)
+    phases = std::min<i64>(phases * (shape.transposed() ? axis.stride : 1), 1 << 30);
+  return phases;
+}
+
+i64 count_tiles(const Shape& shape, int rows, int columns) {
+  const auto sizes = matrix_sizes(shape);
+  return ceil_div<i64>(sizes.rows, rows) * ceil_div<i64>(sizes.columns, columns) * shape.groups;
+}
+
+// Of all layers together.
+i64 count_steps(const Request& request, int depth) {
+  const Shape& shape = request.shape;
+  return ceil_div<i64>(
+      request.gathers() ? shape.taps() * shape.source_channels() : shape.y_pixels(), depth);
+}
+
+int loads_per_thread(const Config& c) {
+  return (c.rows / c.a.vector + c.columns / c.b.vector) * c.depth / c.threads();
+}
+
+std::optional<Config> configure(const Request& request, const Tile& tile) {
+  const bool gathers = request.gathers();
+  Config config{.rows = tile.rows,
+                .columns = tile.columns,
+                .depth = tile.depth_bytes / request.element_bytes(),
+                .warp_rows = tile.warp_rows,
+                .warp_columns = tile.warp_columns,
+                .resident = tile.resident,
+                .a = activation_access(request, gathers && !request.shape.transposed()),
+                .b = gathers ? filter_access(request) : activation_access(request, true),
+                .store_along_rows = gathers && pixels_are_closer(request.shape.dest_strides()),
+                .wide = needs_wide_offsets(request),
+                .element_bytes = request.element_bytes()};
+  config.store_vector = config.store_along_rows ? 1 : output_vector(request);
+  if (config.threads() < std::max(tile.rows, tile.columns) ||
+      loads_per_thread(config) > kMaxLoadsPerThread)
+    return std::nullopt;
+  // Each load of an element holds an address, which leaves no room beside the largest accumulators.
+  const bool crowded =
+      tile.warp_rows * tile.warp_columns * size_of(request.sum_type()) >= 64 * 64 * 4;
+  if (crowded && std::min(config.a.vector, config.b.vector) * config.element_bytes < kVectorBytes)
+    return std::nullopt;
+
+  // Cards with less shared memory give up stages first, then residency.
+  const DeviceInfo& device = request.device;
+  const i64 useful = gathers ? count_steps(request, config.depth) + 1 : kMaxStages;
+  for (int resident = tile.resident; resident > 0; --resident) {
+    const std::size_t budget =
+        std::min(device.shared_per_block, device.shared_per_sm / resident - kReservedShared);
+    for (config.stages = static_cast<int>(std::min<i64>(kMaxStages, useful)); config.stages >= 2;
+         --config.stages) {
+      if (static_cast<std::size_t>(config.shared_bytes()) <= budget) return config;
+    }
+  }
+  return std::nullopt;
+}
+
+Slices slices_for(const Request& request, const Tile& tile, bool sliced) {
+  constexpr int kLeastSteps = 4;
+  const i64 fill = i64{request.device.sm_count} * tile.resident /
+                   count_tiles(request.shape, tile.rows, tile.columns);
+  const i64 steps = count_steps(request, tile.depth_bytes / request.element_bytes());
+  return {request, sliced ? std::max<i64>(std::min(fill, steps / kLeastSteps), 1) : 0};
+}
+
+std::string initialiser(const Config& c) {
+  return fmt::format(
+      "{{.rows = {}, .columns = {}, .depth = {}, .warp_rows = {}, .warp_columns = {},\n"
+      "      .stages = {}, .resident = {}, .a = {{{}, {}}}, .b = {{{}, {}}},\n"
+      "      .store_along_rows = {}, .store_vector = {}, .wide = {}, .element_bytes = {}}}",
+      c.rows, c.columns, c.depth, c.warp_rows, c.warp_columns, c.stages, c.resident,
+      c.a.along_depth, c.a.vector, c.b.along_depth, c.b.vector, c.store_along_rows, c.store_vector,
+      c.wide, c.element_bytes);
+}
+
+std::optional<Steps> build(const Math& math, const Tile& tile, bool sliced,
+                           const Request& original) {
+  const Slices slices = slices_for(original, tile, sliced);
+  const Request request = slices.request();
+  const std::optional<Config> config = configure(request, tile);
+  if (!config) return std::nullopt;
+  const i64 ctas = count_tiles(request.shape, tile.rows, tile.columns) *
+                   count_layers(request.shape) * slices.count();
+  return slices.finish(
+      make_step({math.name, math.header, "tiled::Config", initialiser(*config)}, request,
+                {.grid = {ctas}, .block = {config->threads()}, .shared = config->shared_bytes()},
+                slices.params()));
+}
+
+double estimate_us(const Request& request, const Math& math, const Config& config,
+                   const Slices& slices) {
+  constexpr double kClocksPerUs = 1700, kBytesPerClock = 36, kClocksPerLoad = 14,
+                   kStepLatency = 700;
+  const DeviceInfo& device = request.device;
+  const auto layers = static_cast<double>(count_layers(request.shape) * slices.count());
+  const double ctas =
+      static_cast<double>(count_tiles(request.shape, config.rows, config.columns)) * layers;
+  const double steps = std::ceil(static_cast<double>(count_steps(request, config.depth)) / layers);
+  const double per_sm = std::ceil(ctas / device.sm_count);
+  const double resident = std::min(
+      {per_sm, 1.0 * config.resident,
+       std::floor(1.0 * device.shared_per_sm / (config.shared_bytes() + kReservedShared))});
+
+  // Small warp tiles read shared memory more for each product.
+  const double reuse =
+      1.0 * config.warp_rows * config.warp_columns / (config.warp_rows + config.warp_columns);
+  const double products =
+      1.0 * config.rows * config.columns * config.depth / math.macs_per_clock * (1 + 6 / reuse);
+  const double issue = loads_per_thread(config) * kClocksPerLoad * config.threads() / 128;
+  const double transfer =
+      1.0 * (config.rows + config.columns) * config.depth * config.element_bytes / kBytesPerClock;
+  const double step =
+      std::max({products + issue, transfer, kStepLatency / (config.stages - 1) / resident});
+  const double ends = (1500 + 0.6 * config.rows * config.columns / config.store_vector) / resident;
+  const double chip = per_sm * (steps * step + ends) / kClocksPerUs;
+  return 2 + std::hypot(chip, request.bytes_moved() / 2.9e6) + slices.estimated_us();
+}
+
+}  // namespace
+
+std::string refusal(const Request& request) {
+  const Shape& shape = request.shape;
+  if (shape.pass == device::Pass::kBackwardBias) return "doesn't serve the bias gradient";
+  if (shape.extents.batch == 0) return "the batch is empty";
+  constexpr double kLimit = 0x1p29;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const device::Axis& a = shape.axes[axis];
+    const i64 size = std::max(shape.extents.x[axis], shape.extents.y[axis] * a.stride);
+    if (static_cast<double>(size + a.pad + i64{a.filter} * a.dilation) > kLimit)
+      return "takes padded sizes up to 2^29";
+  }
+  const auto sizes = matrix_sizes(shape);
+  const double ctas =
+      static_cast<double>(count_tiles(shape, 32, 32)) * static_cast<double>(count_layers(shape));
+  if (std::max({ctas, 1.0 * sizes.rows, 1.0 * sizes.columns, 1.0 * count_steps(request, 1)}) >
+      0x1p31 - 0x1p16) {
+    return "counts pixels, tiles and a filter's elements in 31 bits";
+  }
+  return {};
+}
+
+std::vector<Variant> variants(const Request& request, const Math& math) {
+  std::vector<Variant> all;
+  for (const Tile& tile : math.tiles) {
+    for (const bool sliced : {false, true}) {
+      if (sliced && request.gathers()) continue;
+      const Slices slices = slices_for(request, tile, sliced);
+      const std::optional<Config> config = configure(slices.request(), tile);
+      if (!config || sliced != slices.uses_workspace()) continue;
+      all.push_back({fmt::format("{}x{}x{}/warp{}x{}{}", tile.rows, tile.columns, config->depth,
+                                 tile.warp_rows, tile.warp_columns, sliced ? "/sliced" : ""),
+                     estimate_us(request, math, *config, slices), slices.workspace(),
+                     std::bind_front(build, math, tile, sliced)});
+    }
+  }
+  return all;
+}
+
+}  // namespace kiln::conv::tiled

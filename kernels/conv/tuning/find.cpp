@@ -1,0 +1,129 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "conv/pair.h"
+#include "conv/plan_cache.h"
+#include "conv/selection.h"
+#include "conv/tuning/bench.h"
+#include "kiln/error.h"
+#include "kiln/log.h"
+
+namespace kiln::conv {
+namespace {
+
+using Status = FindResult::Status;
+
+bool inputs_are_aligned(const Request& request, const Operands* operands) {
+  if (operands == nullptr) return true;
+  return std::ranges::all_of(
+      std::array{&request.x, &request.w, &request.y, &request.z}, [&](const auto* input) {
+        return !*input ||
+               required(*operands, (*input)->id, (*input)->view.name).address() % kVectorBytes == 0;
+      });
+}
+
+// The plainest kernel. With run-time shapes, one compile serves every size of a layer.
+Choice baseline_choice(Request& request) {
+  request.runtime_shapes = true;
+  request.workspace_limit = 0;
+  return rank_choices(request, request.shape.pass == device::Pass::kBackwardBias ? kBiasSum.name
+                                                                                 : kDirect.name)
+      .front();
+}
+
+void start_compiling(KernelManager& manager, const Executable& executable, Arch arch) {
+  for (const KernelRef& kernel : executable.kernels())
+    manager.compile_async(kernel.pack, kernel.name, arch);
+}
+
+void measure(Bench& bench, const Executable& executable, Stream stream, FindResult& result) {
+  try {
+    result.message = bench.check(executable);
+    result.status = result.message.empty() ? Status::kOk : Status::kWrongResult;
+    if (result.status == Status::kOk) result.microseconds = bench.time_us(executable);
+  } catch (const Error& error) {
+    result.status = Status::kFailed;
+    result.message = error.what();
+    try {
+      synchronize(stream);
+    } catch (const Error&) {
+      // The fault is sticky, so no later candidate can run either.
+      throw Error(error.code(), fmt::format("while timing {}: {}", executable.name(), error.what()),
+                  error.driver_result());
+    }
+  }
+  if (result.status != Status::kOk)
+    log(LogLevel::kWarn, fmt::format("find drops {}: {}", executable.name(), result.message));
+}
+
+}  // namespace
+
+std::vector<FindResult> find(KernelManager& manager, const Problem& problem,
+                             const PlanOptions& options, const FindOptions& find_options) {
+  const Stream stream = find_options.stream;
+  const Problem valid = first_convolution(validated(problem));
+  const DeviceInfo& device = manager.device(stream);
+  if (options.device && options.device->arch != device.arch) {
+    throw Error(ErrorCode::kInvalidArgument,
+                fmt::format("find was asked about {}, but can time only the GPU at hand, {}",
+                            options.device->name, device.name));
+  }
+  if (is_capturing(stream))
+    throw Error(ErrorCode::kInvalidArgument, "find can't run on a stream that is being captured");
+  Request request = make_request(valid, device, options);
+  request.aligned = inputs_are_aligned(request, find_options.operands);
+
+  Request plain = request;
+  const Choice plainest = baseline_choice(plain);
+  const Executable baseline(manager, plainest.name(), plainest.build(plain).value());
+  start_compiling(manager, baseline, device.arch);
+  Bench::prepare(manager, request);
+
+  std::vector<FindResult> results;
+  std::deque<Executable> executables;
+  std::size_t workspace = 0;
+  for (const Choice& choice :
+       shortlist_choices(request, options.algorithm, find_options.max_candidates)) {
+    results.push_back({choice.candidate(request)});
+    start_compiling(manager,
+                    executables.emplace_back(manager, choice.name(), choice.build(request).value()),
+                    device.arch);
+    workspace = std::max(workspace, executables.back().workspace());
+  }
+  if (baseline.steps().empty()) return results;  // an empty output takes no time
+
+  Bench bench(manager, request, find_options.operands, workspace, stream);
+  bench.set_expected(baseline);
+  for (std::size_t i = 0; i < results.size(); ++i)
+    measure(bench, executables[i], stream, results[i]);
+  const auto order = [](const FindResult& result) {
+    return std::pair{result.status, result.microseconds};
+  };
+  std::ranges::stable_sort(results, {}, order);
+
+  // The least of many timings is partly luck, so the closest few are timed again.
+  constexpr std::size_t kRetimed = 4;
+  const auto finalists = std::span(results).first(std::min(kRetimed, results.size()));
+  for (FindResult& result : finalists) {
+    if (result.status != Status::kOk || results.size() == 1) continue;
+    const Executable& executable =
+        *std::ranges::find(executables, result.candidate.name, &Executable::name);
+    result.microseconds =
+        (result.microseconds + bench.time_us(executable) + bench.time_us(executable)) / 3;
+  }
+  std::ranges::stable_sort(results, {}, order);
+
+  // A winner among the kernels for misaligned pointers says nothing about a plan's own.
+  if (find_options.record && request.aligned && results.front().status == Status::kOk) {
+    manager.store_tuning(device, tuning_key(valid, options), results.front().candidate.name,
+                         results.front().microseconds);
+    manager.attachment<PlanCache>().forget(valid);
+  }
+  if (find_options.max_results != 0 && results.size() > find_options.max_results)
+    results.resize(find_options.max_results);
+  return results;
+}
+
+}  // namespace kiln::conv

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "device/hopper/tiling.h"
+
+namespace kiln::device::wgrad {
+
+// Pixels in each step of the reduction.
+constexpr int kDepth = 64;
+constexpr int kBoxBytes = kDepth * hopper::kSwizzleBytes;
+
+struct Config {
+  hopper::Tiling tiling;
+  // Pixels lie at one stride, in the order of the reduction, so they need no coordinates.
+  bool flat_x = false;
+  bool flat_y = false;
+
+  [[nodiscard]] KILN_CONSTEXPR int column_boxes() const {
+    return ceil_div(tiling.columns, hopper::kBlockRows);
+  }
+  [[nodiscard]] KILN_CONSTEXPR int stage_bytes() const {
+    return (tiling.tile_blocks() + column_boxes()) * kBoxBytes;
+  }
+};
+
+// A row block is 64 channels of x at one tap.
+KILN_CONSTEXPR int count_row_blocks(const Shape& shape) {
+  return static_cast<int>(shape.taps()) * ceil_div(shape.c, hopper::kBlockRows);
+}
+
+KILN_CONSTEXPR hopper::TileCounts count_tiles(const Shape& shape, const hopper::Tiling& tiling,
+                                              int slices) {
+  return {ceil_div(count_row_blocks(shape), tiling.tile_blocks()),
+          ceil_div(shape.k, tiling.columns), slices};
+}
+
+}  // namespace kiln::device::wgrad

@@ -1,0 +1,109 @@
+#include <fmt/format.h>
+
+#include "conv/shared/filter_steps.h"
+#include "conv/shared/hopper_cost.h"
+#include "conv/shared/tensor_maps.h"
+#include "conv/wgrad/config.h"
+
+namespace kiln::conv {
+namespace {
+
+using device::wgrad::Config;
+using device::wgrad::count_tiles;
+using device::wgrad::kBoxBytes;
+using device::wgrad::kDepth;
+using hopper::Tiling;
+using hopper::WindowStream;
+
+std::string refusal(const Request& request) {
+  if (request.shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
+  if (std::string why = hopper::refusal(request); !why.empty()) return why;
+  if (request.tf32) return "wgmma can't transpose TF32 operands";
+  if (std::string why = WindowStream::of_source(request).refusal(); !why.empty()) return why;
+  return WindowStream::of_y(request).refusal();
+}
+
+i64 count_steps(const Request& request) { return ceil_div<i64>(request.shape.y_pixels(), kDepth); }
+
+// Enough to fill the GPU once.
+Slices slices_for(const Request& request, const Tiling& tiling, bool sliced) {
+  const i64 ctas =
+      count_tiles(request.shape, tiling, 1).paired(tiling.multicast).total() * tiling.cluster();
+  const i64 wanted = std::min(hopper::capacity(tiling, request.device) / ctas,
+                              count_steps(request) / tiling.split);
+  return {request, sliced ? std::max<i64>(wanted, 1) : 0};
+}
+
+bool fit(Config& config, const Request& partial, int slices) {
+  Tiling& tiling = config.tiling;
+  const i64 steps = ceil_div<i64>(count_steps(partial), slices * tiling.split);
+  const i64 rounds =
+      hopper::rounds(tiling, count_tiles(partial.shape, tiling, slices), partial.device);
+  return hopper::fit(tiling, partial, config.stage_bytes(), 0, steps * rounds);
+}
+
+std::optional<Steps> build(Config config, bool sliced, const Request& original) {
+  const Slices slices = slices_for(original, config.tiling, sliced);
+  const Request request = slices.request();
+  if (!fit(config, request, slices.count())) return std::nullopt;
+  const WindowStream x = WindowStream::of_source(request), dy = WindowStream::of_y(request);
+  constexpr int kRowBytes = device::hopper::kSwizzleBytes;
+  const hopper::Maps maps{*request.x, x.map(kRowBytes, kDepth), *request.y,
+                          dy.map(kRowBytes, kDepth)};
+  return slices.finish(hopper::make_step(
+      "wgrad", request, config.tiling,
+      fmt::format(".flat_x = {}, .flat_y = {}", x.is_flat(), dy.is_flat()),
+      count_tiles(request.shape, config.tiling, slices.count()), maps, slices.params()));
+}
+
+std::optional<double> estimate(const Request& request, Config config, const Slices& slices) {
+  const Tiling& tiling = config.tiling;
+  const auto tiles = count_tiles(request.shape, tiling, slices.count());
+  const bool odd_boxes =
+      tiling.multicast == hopper::Multicast::kColumns && config.column_boxes() % 2 != 0;
+  if (odd_boxes || !hopper::is_viable(tiling, tiles, count_steps(request))) return std::nullopt;
+  if (!fit(config, slices.request(), slices.count())) return std::nullopt;
+  const hopper::Work work{
+      .tiles = tiles,
+      .steps = static_cast<double>(ceil_div<i64>(count_steps(request), slices.count())),
+      .depth = kDepth / 16,
+      .row_bytes = 1.0 * tiling.tile_blocks() * kBoxBytes,
+      .column_bytes = 1.0 * config.column_boxes() * kBoxBytes};
+  return hopper::estimate_us(request, tiling, work) + slices.estimated_us();
+}
+
+std::vector<Variant> variants(const Request& request) {
+  struct Choice {
+    Config config;
+    bool sliced;
+  };
+  hopper::Finalists<Choice> finalists;
+  for (Tiling tiling :
+       hopper::arrangements(request, device::wgrad::count_row_blocks(request.shape), 1)) {
+    if (tiling.pingpong) continue;  // a CTA rarely has a second tile
+    for (int most = 64; most <= std::min(256, round_up(request.shape.k, 64)); most += 64) {
+      tiling.columns = std::min(most, round_up(request.shape.k, 8));
+      for (const bool sliced : {false, true}) {
+        const Slices slices = slices_for(request, tiling, sliced);
+        if (sliced != slices.uses_workspace()) continue;
+        if (const auto us = estimate(request, {tiling}, slices))
+          finalists.offer(*us, {{tiling}, sliced});
+      }
+      finalists.end_arrangement();
+    }
+  }
+
+  std::vector<Variant> all;
+  for (const auto& [us, choice] : finalists.take()) {
+    all.push_back({hopper::name_of(choice.config.tiling) + (choice.sliced ? "/sliced" : ""), us,
+                   slices_for(request, choice.config.tiling, choice.sliced).workspace(),
+                   std::bind_front(build, choice.config, choice.sliced)});
+  }
+  return all;
+}
+
+}  // namespace
+
+const Algorithm kWgrad{"wgrad", true, refusal, variants};
+
+}  // namespace kiln::conv

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "device/gather.h"
+
+// How the portable implicit GEMM cuts up its product. Shared by host and device.
+//
+//                     rows          columns              depth
+//   gathers           pixels        output channels      taps and input channels
+//   filter gradient   dy's channels taps and x's channels pixels
+namespace kiln::device::tiled {
+
+// How an operand is read: along whichever of its axes is contiguous, `vector` elements at a time.
+// Shared memory keeps the same orientation.
+struct Access {
+  bool along_depth = true;
+  int vector = 1;
+};
+
+struct Config {
+  int rows = 64;
+  int columns = 64;
+  int depth = 32;
+  int warp_rows = 32;
+  int warp_columns = 32;
+  int stages = 3;
+  int resident = 1;  // CTAs that the register budget allows on an SM
+  Access a;
+  Access b;
+  bool store_along_rows = false;
+  int store_vector = 1;
+  bool wide = false;  // offsets need 64 bits
+  int element_bytes = 2;
+
+  [[nodiscard]] KILN_CONSTEXPR int threads() const {
+    return 32 * (rows / warp_rows) * (columns / warp_columns);
+  }
+  // In elements. The padding makes fragment loads free of bank conflicts.
+  [[nodiscard]] KILN_CONSTEXPR int pitch(Access access, int extent) const {
+    return access.along_depth ? depth + 16 / element_bytes : extent + 8;
+  }
+  [[nodiscard]] KILN_CONSTEXPR int tile_bytes(Access access, int extent) const {
+    return pitch(access, extent) * (access.along_depth ? extent : depth) * element_bytes;
+  }
+  [[nodiscard]] KILN_CONSTEXPR int stage_bytes() const {
+    return tile_bytes(a, rows) + tile_bytes(b, columns);
+  }
+  [[nodiscard]] KILN_CONSTEXPR int table_bytes() const {
+    return (rows + columns) * (wide ? 32 : 16);
+  }
+  // The sums pass through the same memory on their way out.
+  [[nodiscard]] KILN_CONSTEXPR int result_pitch() const {
+    return store_along_rows ? rows + 4 : columns + 8;
+  }
+  [[nodiscard]] KILN_CONSTEXPR int shared_bytes() const {
+    const int result =
+        result_pitch() * (store_along_rows ? columns : rows) * larger(element_bytes, 4);
+    return larger(table_bytes() + stages * stage_bytes(), result);
+  }
+};
+
+struct MatrixSizes {
+  i64 rows;
+  i64 columns;
+};
+
+KILN_CONSTEXPR MatrixSizes matrix_sizes(const Shape& shape) {
+  if (shape.pass == Pass::kBackwardFilter) return {shape.k, shape.taps() * shape.c};
+  return {positions_of(shape), shape.dest_channels()};
+}
+
+}  // namespace kiln::device::tiled
