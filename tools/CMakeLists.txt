@@ -15,7 +15,8 @@ target_link_libraries(kiln_commands PUBLIC kiln_tools PRIVATE CLI11::CLI11)
 
 add_executable(kiln_cli cli/main.cpp)
 kiln_configure_target(kiln_cli)
-set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
+set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln EXPORT_NAME cli)
+add_executable(kiln::cli ALIAS kiln_cli)
 target_link_libraries(kiln_cli PRIVATE kiln_commands)
 # Optimising the argument parser doubles its build time and gains nothing.
 set_source_files_properties(cli/command.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,3 +1,5 @@
+#include "cli/bench.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -5,29 +7,44 @@
 
 #include "base/file.h"
 #include "cli/bench_worker.h"
-#include "cli/selection.h"
 
 namespace kiln::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-struct Arguments {
-  Selection selection;
-  PlanArguments plan;
-  bool tune = false;
-  int candidates = static_cast<int>(conv::FindOptions{}.max_candidates);
-  TimingOptions timing;
-  int timeout = 120;
-  bool in_process = false;
-  bool json = false;
-  std::string save;
-};
+// What a peer library needs to run the same layer.
+Json to_json(const conv::Tensor& w, const conv::Window& window, const conv::Epilogue& epilogue) {
+  const auto list = [](const Dims& dims) { return std::vector(dims.begin(), dims.end()); };
+  return {{"weight", list(w.shape)},
+          {"stride", list(window.stride)},
+          {"pad_low", list(window.pad_low)},
+          {"pad_high", list(window.pad_high)},
+          {"dilation", list(window.dilation)},
+          {"groups", window.groups},
+          {"bias", epilogue.bias},
+          {"scale", epilogue.scale},
+          {"residual", epilogue.residual.has_value()},
+          {"activation", to_string(epilogue.activation)}};
+}
+
+Json to_json(const conv::Problem& problem) {
+  const conv::Tensor& x = problem.x;
+  Json layers = Json::array({to_json(problem.w, problem.window, problem.epilogue)});
+  if (const auto& second = problem.second) {
+    layers.push_back(to_json(second->w, second->window, second->epilogue));
+  }
+  return {{"pass", to_string(problem.pass)},
+          {"input", std::vector(x.shape.begin(), x.shape.end())},
+          {"dtype", problem.math == conv::MathMode::kAllowTf32 ? "tf32" : to_string(x.type)},
+          {"channels_last", x.strides[1] == 1 && x.shape[1] > 1},
+          {"layers", layers}};
+}
 
 // Prints each row as it comes, so that nothing is lost if the run is cut short.
 class Report {
  public:
-  Report(const Arguments& arguments, const std::vector<tools::Workload>& workloads)
+  Report(const BenchArguments& arguments, const std::vector<tools::Workload>& workloads)
       : arguments_(arguments), workloads_(workloads) {
     for (const tools::Workload& workload : workloads) {
       width_ = std::max(width_, label(workload).size() + (workload.problem.second ? 12 : 0));
@@ -39,6 +56,7 @@ class Report {
     const tools::Workload& workload = workloads_[item];
     Json row = {{"suite", workload.suite}, {"name", workload.name}, {"pass", workload.pass}};
     row.update(result);
+    row["workload"] = to_json(workload.problem);
     const bool first = rows_.empty();
     const std::string line =
         (first ? "" : ",\n") + row.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -99,14 +117,16 @@ class Report {
     }
   }
 
-  const Arguments& arguments_;
+  const BenchArguments& arguments_;
   const std::vector<tools::Workload>& workloads_;
   std::size_t width_ = 24;
   std::string rows_;
   int failures_ = 0;
 };
 
-int bench(const Arguments& arguments) {
+}  // namespace
+
+int bench(const BenchArguments& arguments) {
   require_at_least("--warmups", arguments.timing.warmups, 0);
   require_at_least("--runs", arguments.timing.runs, 1);
   require_at_least("--candidates", arguments.candidates, 0);
@@ -114,7 +134,7 @@ int bench(const Arguments& arguments) {
   BenchOptions options{.plan = arguments.plan.options(), .timing = arguments.timing};
   if (arguments.tune) {
     options.find = {.max_candidates = static_cast<std::size_t>(arguments.candidates),
-                    .record = false};
+                    .record = arguments.record};
   }
   const std::vector<tools::Workload> workloads = arguments.selection.load();
   Report report(arguments, workloads);
@@ -134,21 +154,23 @@ int bench(const Arguments& arguments) {
   return report.finish();
 }
 
-}  // namespace
+void BenchArguments::declare(Command& command) {
+  selection.declare(command);
+  plan.declare(command);
+  command.optional("--candidates", &candidates, "How many are timed when tuning; 0 for all")
+      .optional("--warmups", &timing.warmups, "Graph replays that are thrown away")
+      .optional("--runs", &timing.runs, "Graph replays whose median is reported")
+      .optional("--timeout", &timeout, "Seconds after which a row counts as hung")
+      .optional("--in-process", &in_process, "Use no worker process, as for a profiler")
+      .optional("--json", &json, "Print JSON, one row a line")
+      .optional("--save", &save, "Keep the JSON in this file too, whole after each row");
+}
 
 void add_bench(Command root) {
   Command command = root.subcommand("bench", "Time and check the convolutions of a workload table");
-  Arguments& arguments = command.runs(bench);
-  arguments.selection.declare(command);
-  arguments.plan.declare(command);
-  command.optional("--tune", &arguments.tune, "Time the candidates first, and record nothing")
-      .optional("--candidates", &arguments.candidates, "How many --tune times; 0 for all")
-      .optional("--warmups", &arguments.timing.warmups, "Graph replays that are thrown away")
-      .optional("--runs", &arguments.timing.runs, "Graph replays whose median is reported")
-      .optional("--timeout", &arguments.timeout, "Seconds after which a row counts as hung")
-      .optional("--in-process", &arguments.in_process, "Use no worker process, as for a profiler")
-      .optional("--json", &arguments.json, "Print JSON, one row a line")
-      .optional("--save", &arguments.save, "Keep the JSON in this file too, whole after each row");
+  BenchArguments& arguments = command.runs(bench);
+  arguments.declare(command);
+  command.optional("--tune", &arguments.tune, "Time the candidates first, and record nothing");
 }
 
 }  // namespace kiln::cli

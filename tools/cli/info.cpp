@@ -46,7 +46,10 @@ Json gather() {
             {"KILN_PACK_PATH", pack_path},
             {"KILN_JIT", *options.jit},
             {"KILN_TUNE", *options.tune},
-            {"KILN_DUMP_DIR", options.dump_dir.value_or("").string()}}}};
+            {"KILN_DUMP_DIR", options.dump_dir.value_or("").string()},
+            {"KILN_DUMP_MAX", *options.dump_max},
+            {"KILN_MAX_MODULES", *options.max_modules},
+            {"KILN_NVTX", *options.nvtx}}}};
 }
 
 std::string plain(const Json& value) {
@@ -60,7 +63,7 @@ std::string plain(const Json& value) {
 
 void print_library(std::string_view label, const Json& library) {
   fmt::print(
-      "{:<16}{}\n", label,
+      "{:<18}{}\n", label,
       library.is_null() ? "not found" : plain(library["version"]) + ", " + plain(library["path"]));
 }
 
@@ -70,20 +73,20 @@ int info(const Arguments& arguments) {
     fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
     return kSuccess;
   }
-  fmt::print("{:<16}{}\n", "Kiln", version());
+  fmt::print("{:<18}{}\n", "Kiln", version());
   print_library("CUDA driver", report["driver"]);
   print_library("NVRTC", report["compiler"]);
-  if (report["devices"].empty()) fmt::print("{:<16}none\n", "GPU");
+  if (report["devices"].empty()) fmt::print("{:<18}none\n", "GPU");
   int ordinal = 0;
   for (const Json& device : report["devices"]) {
-    fmt::print("GPU {:<12}{}, {}, {} SMs, {} KiB shared memory a block, {} MiB L2\n", ordinal++,
+    fmt::print("GPU {:<14}{}, {}, {} SMs, {} KiB shared memory a block, {} MiB L2\n", ordinal++,
                plain(device["name"]), plain(device["arch"]), plain(device["sm_count"]),
                device["shared_per_block"].get<std::size_t>() >> 10,
                device["l2_bytes"].get<std::size_t>() >> 20);
   }
   for (const auto& [name, value] : report["settings"].items()) {
     const std::string text = plain(value);
-    fmt::print("{:<16}{}\n", name, text.empty() ? "not set" : text);
+    fmt::print("{:<18}{}\n", name, text.empty() ? "not set" : text);
   }
   return kSuccess;
 }

@@ -1,0 +1,207 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "cli/conv_inputs.h"
+#include "cli/selection.h"
+#include "verify/compile.h"
+#include "verify/device_data.h"
+
+namespace kiln::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Json = nlohmann::ordered_json;
+
+// Every output is checked up to about a second of one core's work.
+constexpr double kReferenceBudget = 2e9;
+
+struct Arguments {
+  ConvInputs inputs;
+  PlanArguments plan;
+  std::string output;
+  std::string device = "gpu";
+  std::string target;
+  bool tune = false;
+  bool verify = false;
+  bool time = false;
+  bool explain = false;
+  bool json = false;
+};
+
+// One fact at a time, as a line of text now or as JSON at the end.
+class Report {
+ public:
+  explicit Report(bool json) : json_(json) {}
+
+  void add(std::string_view label, std::string_view text, const Json& fields) {
+    fields_.update(fields);
+    if (!json_) fmt::print("{:<10}{}\n", label, text);
+  }
+  void finish() const {
+    if (json_) fmt::print("{}\n", fields_.dump(2, ' ', false, Json::error_handler_t::replace));
+  }
+
+ private:
+  bool json_;
+  Json fields_ = Json::object();
+};
+
+double milliseconds_since(Clock::time_point start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
+// Plans and compiles, and loads too if there is a stream.
+conv::Plan prepare(KernelManager& manager, const conv::Problem& problem, const Arguments& arguments,
+                   std::optional<Stream> stream, Report& report) {
+  conv::PlanOptions options = arguments.plan.options();
+  if (arguments.tune) options.tune = true;
+  if (!stream) {
+    options.device = parse_option("--target", arguments.target, DeviceInfo::named);
+    options.tune = false;
+  }
+  const Clock::time_point start = Clock::now();
+  conv::Plan plan(manager, problem, options);
+  tools::CompileBatch batch(manager);
+  batch.add(plan);
+  batch.wait({}, true);
+  if (stream) plan.preload(*stream);
+  const double milliseconds = milliseconds_since(start);
+
+  const DeviceInfo& device = plan.device();
+  report.add("device", fmt::format("{} ({})", device.name, device.arch.name()),
+             {{"device", device.name}, {"arch", device.arch.name()}});
+  report.add("kernel", plan.name(),
+             {{"kernel", plan.name()}, {"workspace", plan.workspace_size()}});
+  if (arguments.explain) report.add("plan", trim(plan.describe()), {{"plan", plan.describe()}});
+  const Statistics counts = manager.statistics();
+  report.add(counts.compiles > 0 ? "compile" : "warm",
+             fmt::format("{:.1f} ms ({} compiled, {} from the disk cache, {} from packs)",
+                         milliseconds, counts.compiles, counts.disk_hits, counts.pack_hits),
+             {{"prepare_ms", milliseconds}, {"compiles", counts.compiles}});
+  return plan;
+}
+
+tools::HostTensor run_on_cpu(const tools::HostData& data, const Arguments& arguments,
+                             Report& report) {
+  if (!arguments.target.empty()) {
+    KernelManager manager;
+    prepare(manager, data.call.problem, arguments, std::nullopt, report);
+  }
+  const Clock::time_point start = Clock::now();
+  tools::HostTensor output(conv::output_of(data.call.problem));
+  data.reference().write(output.data());
+  const double milliseconds = milliseconds_since(start);
+  report.add("cpu",
+             fmt::format("the reference took {:.0f} ms; nothing was launched{}", milliseconds,
+                         arguments.verify ? ", so there is nothing to verify" : ""),
+             {{"launched", false}, {"reference_ms", milliseconds}});
+  return output;
+}
+
+std::filesystem::path mismatch_folder(const KernelManager& manager) {
+  return manager.options().dump_dir.value_or("") / fmt::format("kiln-mismatch-{}", getpid());
+}
+
+void verify(const tools::HostData& data, const tools::DeviceData& device, const conv::Plan& plan,
+            const KernelManager& manager, const Arguments& arguments, Report& report) {
+  const tools::Expectation expectation(data, kReferenceBudget);
+  const tools::Verdict verdict =
+      device.check(expectation, plan.workspace_size(), tools::accuracy_of(plan));
+  const bool vacuous = expectation.all_zero() && arguments.inputs.fill != "zeros";
+  report.add("check", verdict.describe(),
+             {{"verified", verdict.ok() && !vacuous},
+              {"checked", verdict.checked},
+              {"wrong", verdict.wrong},
+              {"error", verdict.relative_error}});
+  if (verdict.ok() && !vacuous) return;
+  report.finish();
+  if (verdict.ok()) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "the right result is all zeros, so the check proves nothing; try other inputs");
+  }
+  const std::filesystem::path folder = mismatch_folder(manager);
+  data.save(folder, device.output());
+  throw Error(ErrorCode::kKernelFailed,
+              fmt::format("{}: {}; the problem and its tensors are in {}", plan.name(),
+                          verdict.describe(), folder.string()));
+}
+
+tools::HostTensor run_on_gpu(const tools::HostData& data, const Arguments& arguments,
+                             Report& report) {
+  if (device_count() == 0) {
+    throw Error(ErrorCode::kNoDriver, "found no GPU; --device cpu runs the reference instead");
+  }
+  const conv::Problem& problem = data.call.problem;
+  KernelManager manager;
+  const OwnedStream stream;
+  const conv::Plan plan = prepare(manager, problem, arguments, stream, report);
+  const std::size_t workspace = plan.workspace_size();
+  const std::size_t sets =
+      arguments.time ? tools::sets_for_timing(tools::tensor_bytes(problem)) : 1;
+  DeviceBuffer memory;
+  const tools::DeviceData device(data, {.workspace = workspace, .sets = sets}, memory, stream);
+  device.reset(workspace);
+  plan.execute(device.operands(workspace), stream, device.execute_options());
+  tools::HostTensor output = device.output();
+  if (arguments.verify) verify(data, device, plan, manager, arguments, report);
+  if (arguments.time && output.bytes() > 0) {
+    const double us = device.time(plan);
+    const double tflops = 2e-6 * tools::multiply_adds(problem) / us;
+    report.add("time", fmt::format("{:.2f} us, {:.1f} TFLOP/s", us, tflops),
+               {{"us", us}, {"tflops", tflops}});
+  }
+  return output;
+}
+
+int convolve(const Arguments& arguments) {
+  const bool on_cpu = arguments.device == "cpu";
+  if (!on_cpu && arguments.device != "gpu") {
+    throw UsageError("--device must be gpu or cpu, not " + quote(arguments.device));
+  }
+  if (!on_cpu && !arguments.target.empty()) throw UsageError("--target needs --device cpu");
+  if (arguments.output.empty() && arguments.inputs.fill.empty() && !arguments.verify &&
+      !arguments.time) {
+    throw UsageError("--output is required, unless --verify, --time or --fill is given");
+  }
+  const tools::HostData data = arguments.inputs.load();
+  Report report(arguments.json);
+  report.add("problem", describe(data.call.problem), {{"problem", describe(data.call.problem)}});
+  const tools::HostTensor output =
+      on_cpu ? run_on_cpu(data, arguments, report) : run_on_gpu(data, arguments, report);
+  if (!arguments.output.empty()) {
+    const tools::Array array = arguments.inputs.to_array(output);
+    tools::write_npy(arguments.output, array);
+    report.add("output",
+               fmt::format("{}: {} ({})", arguments.output, to_string(array.type),
+                           fmt::join(array.shape, ", ")),
+               {{"output", arguments.output}, {"shape", array.shape}});
+  }
+  report.finish();
+  return kSuccess;
+}
+
+}  // namespace
+
+void add_conv(Command root) {
+  Command command =
+      root.subcommand("conv", "Run a convolution or one of its gradients on .npy files");
+  Arguments& arguments = command.runs(convolve);
+  command.optional("-o,--output", &arguments.output, "Where the result goes, as .npy");
+  arguments.inputs.declare(command);
+  arguments.plan.declare(command);
+  command.optional("--device", &arguments.device, "gpu, or cpu for the reference")
+      .optional("--target", &arguments.target,
+                "With --device cpu: also plan and compile for this GPU")
+      .optional("--tune", &arguments.tune, "Time the candidates, and record the winner")
+      .optional("--verify", &arguments.verify, "Compare with the reference")
+      .optional("--time", &arguments.time, "Measure the kernels")
+      .optional("--explain", &arguments.explain, "Show the plan, and why other algorithms lost")
+      .optional("--json", &arguments.json, "Print JSON");
+}
+
+}  // namespace kiln::cli

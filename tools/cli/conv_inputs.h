@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "cli/command.h"
+#include "verify/host_data.h"
+
+namespace kiln::cli {
+
+// The options of `kiln conv` that say what to compute. A tensor's is a path, or "fill".
+struct ConvInputs {
+  struct Layer {
+    std::string weight, weight_shape, bias, scale;
+    std::string stride = "1", pad = "0", dilation = "1";
+    std::int64_t groups = 1;
+    std::string activation;
+    bool operator==(const Layer&) const = default;
+  };
+
+  std::string pass = "fwd";
+  std::string input, input_shape, grad_output, residual;
+  Layer first, second;
+  std::string output_padding;
+  bool flip = false;
+  std::string expression;
+  double alpha = 1;
+  std::optional<double> beta, coefficient;
+  std::string dtype;
+  std::string layout = "channels_first";
+  std::string fill;
+  std::int64_t seed = 1;
+
+  void declare(Command& command);
+  [[nodiscard]] tools::HostData load() const;
+  // Indexed as the input arrays are.
+  [[nodiscard]] tools::Array to_array(const tools::HostTensor& output) const;
+};
+
+}  // namespace kiln::cli
