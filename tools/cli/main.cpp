@@ -5,7 +5,10 @@ namespace {
 
 void declare(Command root) {
   add_info(root);
+  add_conv(root);
   add_bench(root);
+  add_tune(root);
+  add_precompile(root);
 }
 
 }  // namespace
