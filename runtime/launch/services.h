@@ -36,6 +36,7 @@ class Services {
   ImageResolver resolver;
   const std::shared_ptr<driver::ModuleCounts> counts = std::make_shared<driver::ModuleCounts>();
   std::weak_ptr<KernelCache> cache;
+  std::atomic<int> reproducers{0};
 
  private:
   struct Shared {

@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <optional>
+
+#include "base/fail.h"
+#include "base/trace.h"
+#include "kiln/kernel.h"
+#include "launch/debug/call.h"
+#include "launch/debug/full_check.h"
+#include "launch/debug/report.h"
+#include "launch/debug/reproducer.h"
+#include "launch/number.h"
+
+namespace kiln {
+namespace debug {
+namespace {
+
+// Results that a fault on the device leaves behind, and that any later call may then return.
+bool is_sticky(std::optional<int> result) {
+  constexpr std::array kSticky = {CUDA_ERROR_ECC_UNCORRECTABLE,
+                                  CUDA_ERROR_NVLINK_UNCORRECTABLE,
+                                  CUDA_ERROR_ILLEGAL_ADDRESS,
+                                  CUDA_ERROR_LAUNCH_TIMEOUT,
+                                  CUDA_ERROR_ASSERT,
+                                  CUDA_ERROR_HARDWARE_STACK_ERROR,
+                                  CUDA_ERROR_ILLEGAL_INSTRUCTION,
+                                  CUDA_ERROR_MISALIGNED_ADDRESS,
+                                  CUDA_ERROR_INVALID_ADDRESS_SPACE,
+                                  CUDA_ERROR_INVALID_PC,
+                                  CUDA_ERROR_LAUNCH_FAILED};
+  return result && std::ranges::count(kSticky, static_cast<CUresult>(*result)) != 0;
+}
+
+// Integers of one width stand for each other, and for the 16-bit floats that C++ lacks.
+bool stands_for(DataType given, DataType declared) {
+  if (given == declared || size_of(declared) == 1) return true;
+  return size_of(given) == size_of(declared) && !is_floating(given) &&
+         (!is_floating(declared) || size_of(declared) == 2);
+}
+
+// One launch, from the wait before it to the report of its failure.
+class CheckedLaunch {
+ public:
+  CheckedLaunch(Program& program, Stream stream)
+      : program_(program),
+        stream_(stream),
+        range_(*program.options().nvtx, "launch", program.spec().name) {}
+
+  // `describe` fills in the call. It runs with the stream's context current.
+  template <class Describe>
+  void run(const Describe& describe, Values values = {}) {
+    try {
+      const driver::ContextScope scope(stream_, program_.options().device);
+      describe(call_);
+      if (driver::is_empty(call_->geometry.grid)) return;
+      check_and_launch(scope.context(), values);
+    } catch (const Error& error) {
+      const Error full = explained(error);
+      if (launched_) remember_launch(program_, call_->geometry, stream_);
+      throw Error(full);
+    }
+    remember_launch(program_, call_->geometry, stream_);
+  }
+
+ private:
+  void check_and_launch(const driver::Context& context, Values values);
+  void check_pointer_types(Values values) const;
+  void launch(std::span<const DevicePtr> addresses);
+  void launch_and_wait(std::span<const DevicePtr> addresses);
+  [[nodiscard]] Error already_broken(int result) const;
+  [[nodiscard]] Error explained(const Error& error) const;
+
+  Program& program_;
+  Stream stream_;
+  TraceRange range_;
+  std::optional<Call> call_;
+  const driver::Function* function_ = nullptr;
+  std::optional<Snapshot> snapshot_;
+  bool launched_ = false;
+};
+
+void CheckedLaunch::check_and_launch(const driver::Context& context, Values values) {
+  const ManagerOptions& options = program_.options();
+  const bool capturing = driver::captures(stream_);
+  const driver::RelaxedCapture relaxed;
+  if (!capturing) {
+    const CUresult result = driver::api().stream_synchronize(stream_);
+    if (result != CUDA_SUCCESS) throw already_broken(result);
+  }
+  function_ = &program_.function(context);
+  check_against_binary(program_, *function_, call_->view().arguments);
+  function_->check_limits(call_->geometry);
+  check_pointer_types(values);
+  // Memory that a graph allocates isn't mapped until the graph runs, so pointers pass unchecked.
+  if (capturing) {
+    launch(call_->view().addresses);
+    return;
+  }
+
+  const bool full = *options.debug == DebugMode::kFull;
+  const bool dumps = !options.dump_dir->empty();
+  if (full || dumps) call_->declare_hidden_pointers();
+  const Launch view = call_->view();
+  std::vector<Footprint> footprints;
+  try {
+    footprints = check_buffers(view, function_->device());
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kInvalidArgument) throw;
+    fail(error.code(), "{} was not launched: {}", program_.label(), error.what());
+  }
+  if (dumps) snapshot_.emplace(footprints, *options.dump_max, stream_);
+  if (!full) {
+    launch_and_wait(view.addresses);
+  } else if (const auto finding = run_with_full_checks(program_, view, footprints, stream_,
+                                                       [this](auto at) { launch_and_wait(at); })) {
+    fail(ErrorCode::kKernelFailed, "{} failed: {}", program_.label(), *finding);
+  }
+}
+
+void CheckedLaunch::check_pointer_types(Values values) const {
+  const auto& params = program_.spec().params;
+  for (std::size_t i = 0; params && i < std::min(params->size(), values.size()); ++i) {
+    const Param& param = (*params)[i];
+    const Value& value = values[i];
+    if (value.kind() != Value::Kind::kPointer || !value.typed()) continue;
+    if (stands_for(value.type(), param.type)) continue;
+    fail(ErrorCode::kInvalidArgument, "{} was not launched: '{}' is {}*, but {}* was given",
+         program_.label(), param.name, to_string(param.type), to_string(value.type()));
+  }
+}
+
+void CheckedLaunch::launch(std::span<const DevicePtr> addresses) {
+  Launch moved = call_->view();
+  moved.addresses = addresses;
+  function_->launch(moved.geometry, DeclaredArguments(program_, moved).params(), stream_);
+  launched_ = true;
+}
+
+void CheckedLaunch::launch_and_wait(std::span<const DevicePtr> addresses) {
+  launch(addresses);
+  const CUresult result = driver::api().stream_synchronize(stream_);
+  if (result == CUDA_SUCCESS) return;
+  throw Error(ErrorCode::kKernelFailed,
+              fmt::format("{} failed: {}", program_.label(), driver::describe(result)), result);
+}
+
+Error CheckedLaunch::already_broken(int result) const {
+  return {ErrorCode::kAlreadyBroken,
+          fmt::format("the context was already broken before {} was launched: {}", program_.label(),
+                      driver::describe(static_cast<CUresult>(result))),
+          result};
+}
+
+Error CheckedLaunch::explained(const Error& error) const {
+  const Error cause = !launched_ && is_sticky(error.driver_result())
+                          ? already_broken(*error.driver_result())
+                          : error;
+  const Launch view = call_ ? call_->view() : Launch{};
+  std::string message = report(cause.what(), program_, call_ ? &view : nullptr);
+  if (cause.code() == ErrorCode::kKernelFailed && snapshot_) {
+    std::string outcome;
+    try {
+      outcome = write_reproducer(program_, function_->device().info, view, *snapshot_, message);
+    } catch (const Error& failure) {
+      outcome = fmt::format("not written: {}", failure.what());
+    }
+    message += report_line("reproducer", outcome);
+  }
+  return {cause.code(), message, cause.driver_result()};
+}
+
+}  // namespace
+}  // namespace debug
+
+void DebugKernel::launch(const Launch& launch, Stream stream) const {
+  if (driver::is_empty(launch.geometry.grid)) return;
+  debug::CheckedLaunch(program(), stream).run([&](std::optional<debug::Call>& call) {
+    check_bindings(program(), launch);
+    call.emplace(launch);
+  });
+}
+
+void DebugKernel::submit(const Geometry* geometry, const Dim3* grid, Values values,
+                         Stream stream) const {
+  const auto describe = [&](std::optional<debug::Call>& call) {
+    const TypedArguments arguments(program(), values);
+    const int sm_count = driver::current_device().info.sm_count;
+    call.emplace(program(), geometry != nullptr ? *geometry : arguments.geometry(grid, sm_count),
+                 arguments, values, sm_count);
+  };
+  debug::CheckedLaunch(program(), stream).run(describe, values);
+}
+
+}  // namespace kiln

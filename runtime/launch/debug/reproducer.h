@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "launch/debug/footprint.h"
+#include "launch/program.h"
+
+// A reproducer is a folder: pack/, launch.json, report.txt, and region-N.bin for each run of
+// memory.
+namespace kiln::debug {
+
+// A launch's memory as it was beforehand.
+struct Snapshot {
+  // Keeps at most `limit` bytes. The smallest regions come first, so they are the ones kept whole.
+  Snapshot(std::span<const Footprint> footprints, std::uint64_t limit, Stream stream);
+
+  std::vector<Region> regions;
+  std::vector<std::string> contents;  // the start of each region
+};
+
+// Writes a new folder under the manager's dump_dir, and returns its path.
+std::string write_reproducer(Program& program, const DeviceInfo& device, const Launch& launch,
+                             const Snapshot& snapshot, const std::string& report);
+
+struct ReplayOptions {
+  std::optional<DebugMode> debug;  // by default, the mode that found the fault
+  int device = 0;
+};
+
+// Launches again. Throws as the debug launcher does if the kernel fails again.
+void replay(const std::filesystem::path& folder, const ReplayOptions& options = {});
+
+}  // namespace kiln::debug
