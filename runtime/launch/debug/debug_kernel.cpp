@@ -74,7 +74,7 @@ class CheckedLaunch {
   TraceRange range_;
   std::optional<Call> call_;
   const driver::Function* function_ = nullptr;
-  std::optional<Snapshot> snapshot_;
+  std::optional<SavedMemory> saved_;
   bool launched_ = false;
 };
 
@@ -107,7 +107,7 @@ void CheckedLaunch::check_and_launch(const driver::Context& context, Values valu
     if (error.code() != ErrorCode::kInvalidArgument) throw;
     fail(error.code(), "{} was not launched: {}", program_.label(), error.what());
   }
-  if (dumps) snapshot_.emplace(footprints, *options.dump_max, stream_);
+  if (dumps) saved_.emplace(footprints, *options.dump_max, stream_);
   if (!full) {
     launch_and_wait(view.addresses);
   } else if (const auto finding = run_with_full_checks(program_, view, footprints, stream_,
@@ -156,10 +156,10 @@ Error CheckedLaunch::explained(const Error& error) const {
                           : error;
   const Launch view = call_ ? call_->view() : Launch{};
   std::string message = report(cause.what(), program_, call_ ? &view : nullptr);
-  if (cause.code() == ErrorCode::kKernelFailed && snapshot_) {
+  if (cause.code() == ErrorCode::kKernelFailed && saved_) {
     std::string outcome;
     try {
-      outcome = write_reproducer(program_, function_->device().info, view, *snapshot_, message);
+      outcome = write_reproducer(program_, function_->device().info, view, *saved_, message);
     } catch (const Error& failure) {
       outcome = fmt::format("not written: {}", failure.what());
     }

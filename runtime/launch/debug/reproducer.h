@@ -15,9 +15,9 @@
 namespace kiln::debug {
 
 // A launch's memory as it was beforehand.
-struct Snapshot {
+struct SavedMemory {
   // Keeps at most `limit` bytes. The smallest regions come first, so they are the ones kept whole.
-  Snapshot(std::span<const Footprint> footprints, std::uint64_t limit, Stream stream);
+  SavedMemory(std::span<const Footprint> footprints, std::uint64_t limit, Stream stream);
 
   std::vector<Region> regions;
   std::vector<std::string> contents;  // the start of each region
@@ -25,7 +25,7 @@ struct Snapshot {
 
 // Writes a new folder under the manager's dump_dir, and returns its path.
 std::string write_reproducer(Program& program, const DeviceInfo& device, const Launch& launch,
-                             const Snapshot& snapshot, const std::string& report);
+                             const SavedMemory& saved, const std::string& report);
 
 struct ReplayOptions {
   std::optional<DebugMode> debug;  // by default, the mode that found the fault
