@@ -1,0 +1,178 @@
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <thread>
+
+#include "kiln/device.h"
+#include "store/image.h"
+#include "support/fake_driver.h"
+
+namespace kiln::fake {
+
+// Thrown to end a call with an error.
+struct Refusal {
+  CUresult result;
+};
+
+inline void require(bool holds, CUresult otherwise = CUDA_ERROR_INVALID_VALUE) {
+  if (!holds) throw Refusal{otherwise};
+}
+
+struct Context {
+  unsigned long long id = 0;  // zero while destroyed
+  int device = 0;
+  bool primary = false;
+  int retains = 0;
+  CUresult fault = CUDA_SUCCESS;
+};
+
+using Work = std::function<void()>;
+
+struct UserObject {
+  UserObject(CUhostFn callback, void* data) : destroy(callback), pointer(data) {}
+  ~UserObject() { destroy(pointer); }
+  CUhostFn destroy;
+  void* pointer;
+};
+
+struct Graph {
+  std::vector<Work> nodes;
+  std::vector<std::shared_ptr<UserObject>> objects;
+};
+
+struct Capture {
+  CUgraph graph = nullptr;
+  std::uint64_t id = 0;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  std::thread::id thread;
+  bool invalidated = false;
+};
+
+struct Queue {
+  Context* context = nullptr;
+  bool blocking = false;
+  std::vector<Work> work;
+  std::optional<Capture> capture;
+};
+
+struct Module {
+  Context* context = nullptr;
+  ImageInfo image;
+  std::map<std::string, CUfunction> functions;
+};
+
+struct Function {
+  Context* context = nullptr;
+  CUmodule module = nullptr;
+  ImageEntry entry;
+  KernelModel model;
+  int max_dynamic_shared = 0;
+  bool large_clusters = false;
+  bool loaded = false;
+};
+
+struct Allocation {
+  Context* context = nullptr;
+  std::size_t size = 0;
+  std::shared_ptr<void> memory;
+};
+
+struct Event {
+  Context* context = nullptr;
+  std::optional<double> milliseconds;
+};
+
+struct Injection {
+  std::uint64_t calls_left = 0;
+  CUresult result = CUDA_SUCCESS;
+  bool sticky = false;
+};
+
+// All that reset() clears.
+struct State {
+  std::map<CUstream, Queue> streams;
+  std::map<Context*, Queue> default_streams;
+  std::map<CUmodule, Module> modules;
+  std::map<CUfunction, Function> functions;
+  std::map<CUdeviceptr, Allocation> allocations;
+  std::map<CUevent, Event> events;
+  std::map<CUgraph, Graph> graphs;
+  std::map<CUgraphExec, Graph> graph_execs;
+  std::map<CUuserObject, std::shared_ptr<UserObject>> user_objects;  // the callers' references
+
+  std::map<std::string, KernelModel> models;
+  std::deque<Launched> launches;
+  std::map<std::string_view, std::uint64_t> calls;
+  std::vector<std::string> violations;
+  std::optional<Injection> injection;
+  std::string failed_call;
+  std::uint64_t waits = 0;
+  int register_cap = 0;
+  double milliseconds = 0;  // each kernel takes one microsecond
+  bool shut_down = false;
+};
+
+State& state();
+const std::vector<DeviceInfo>& devices();
+int driver_version();
+
+[[noreturn]] void violation(const std::string& what);
+std::uintptr_t next_number();
+
+template <class Handle, class Object>
+Handle add(std::map<Handle, Object>& objects, Object object) {
+  const auto handle = reinterpret_cast<Handle>(next_number() * 64);
+  objects.emplace(handle, std::move(object));
+  return handle;
+}
+
+template <class Handle, class Object>
+Object& lookup(std::map<Handle, Object>& objects, Handle handle, const char* kind) {
+  const auto found = objects.find(handle);
+  if (found == objects.end()) violation(std::string("use of a stale or invalid ") + kind);
+  return found->second;
+}
+
+// Contexts (contexts.cpp).
+Context* current_or_null();
+Context& current();  // refuses if there is none, or it is destroyed
+Context& healthy();  // and also if a fault has broken it
+void destroy_contexts();
+
+// Streams (streams.cpp).
+Queue& queue_of(CUstream stream);
+void enqueue(CUstream stream, Work work);
+void wait_for(const Context& context);
+// Ruins the captures that forbid this thread's potentially unsafe calls, and then refuses.
+void check_unsafe_call();
+void reset_capture_mode();
+
+struct Entry {
+  int version;
+  void* address;
+};
+using Table = std::map<std::string_view, Entry>;
+void add_context_functions(Table& table);
+void add_stream_functions(Table& table);
+void add_memory_functions(Table& table);
+void add_kernel_functions(Table& table);
+
+// Takes the lock, counts, and injects failures. With `releases`, `body` runs even so.
+CUresult enter(std::string_view name, bool releases, const std::function<void()>& body);
+
+// Adds `body` to the table, checking its parameters against the typedef for that version.
+#define FAKE_ENTRY(symbol, version, releases, body)                                              \
+  table[#symbol] = {                                                                             \
+      version, reinterpret_cast<void*>(static_cast<PFN_##symbol##_v##version>([](auto... args) { \
+        const auto call = [&] { (body)(args...); };                                              \
+        return enter(#symbol, releases, std::cref(call));                                        \
+      }))}
+#define FAKE_CALL(symbol, version, body) FAKE_ENTRY(symbol, version, false, body)
+#define FAKE_RELEASE(symbol, version, body) FAKE_ENTRY(symbol, version, true, body)
+
+}  // namespace kiln::fake

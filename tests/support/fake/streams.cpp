@@ -1,0 +1,231 @@
+#include <algorithm>
+#include <utility>
+
+#include "support/fake/state.h"
+
+namespace kiln::fake {
+namespace {
+
+thread_local constinit CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+bool is_legacy(CUstream stream) { return stream == nullptr || stream == CU_STREAM_LEGACY; }
+
+void drain(Queue& queue) {
+  for (const Work& work : std::exchange(queue.work, {})) {
+    if (queue.context->fault == CUDA_SUCCESS) work();
+  }
+}
+
+// The legacy stream waits for blocking streams, so it can't be used while one of them captures.
+void check_legacy(CUstream stream, bool invalidate) {
+  if (!is_legacy(stream)) return;
+  for (auto& [handle, queue] : state().streams) {
+    if (queue.context != &current() || !queue.blocking || !queue.capture) continue;
+    queue.capture->invalidated |= invalidate;
+    throw Refusal{CUDA_ERROR_STREAM_CAPTURE_IMPLICIT};
+  }
+}
+
+void create(CUstream* stream, unsigned flags) {
+  *stream = add(state().streams, {&healthy(), (flags & CU_STREAM_NON_BLOCKING) == 0});
+}
+
+void destroy(CUstream stream) {
+  drain(lookup(state().streams, stream, "stream"));
+  state().streams.erase(stream);
+}
+
+void get_context(CUstream stream, CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(queue_of(stream).context);
+}
+
+void synchronize(CUstream stream) {
+  Queue& queue = queue_of(stream);
+  check_legacy(stream, true);
+  if (queue.capture) {
+    queue.capture->invalidated = true;
+    throw Refusal{CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED};
+  }
+  check_unsafe_call();
+  ++state().waits;
+  drain(queue);
+  require(queue.context->fault == CUDA_SUCCESS, queue.context->fault);
+}
+
+void capture_info(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                  const CUgraphNode** /*dependencies*/, std::size_t* /*count*/) {
+  const Queue& queue = queue_of(stream);
+  require(queue.context->fault == CUDA_SUCCESS, queue.context->fault);
+  check_legacy(stream, false);
+  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  if (!queue.capture) return;
+  *status = queue.capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                       : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  if (id != nullptr) *id = queue.capture->id;
+  if (graph != nullptr) *graph = queue.capture->graph;
+}
+
+void is_capturing(CUstream stream, CUstreamCaptureStatus* status) {
+  capture_info(stream, status, nullptr, nullptr, nullptr, nullptr);
+}
+
+void begin_capture(CUstream stream, CUstreamCaptureMode mode) {
+  require(!is_legacy(stream), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  Queue& queue = queue_of(stream);
+  require(!queue.capture, CUDA_ERROR_ILLEGAL_STATE);
+  queue.capture = {add(state().graphs, {}), next_number(), mode, std::this_thread::get_id()};
+}
+
+void end_capture(CUstream stream, CUgraph* graph) {
+  Queue& queue = queue_of(stream);
+  require(queue.capture.has_value(), CUDA_ERROR_ILLEGAL_STATE);
+  const Capture capture = *std::exchange(queue.capture, std::nullopt);
+  *graph = capture.invalidated ? nullptr : capture.graph;
+  if (capture.invalidated) state().graphs.erase(capture.graph);
+  require(!capture.invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+}
+
+CUresult exchange_mode(CUstreamCaptureMode* mode) {
+  const bool restores = *mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+  const auto exchange = [mode] { std::swap(*mode, thread_mode); };
+  return enter("cuThreadExchangeStreamCaptureMode", restores, exchange);
+}
+
+void instantiate(CUgraphExec* exec, CUgraph graph, unsigned long long /*flags*/) {
+  healthy();
+  *exec = add(state().graph_execs, lookup(state().graphs, graph, "graph"));
+}
+
+void graph_launch(CUgraphExec exec, CUstream stream) {
+  // The copy keeps the user objects until the work is done.
+  enqueue(stream, [graph = lookup(state().graph_execs, exec, "graph")] {
+    for (const Work& node : graph.nodes) node();
+  });
+}
+
+void graph_destroy(CUgraph graph) {
+  lookup(state().graphs, graph, "graph");
+  state().graphs.erase(graph);
+}
+
+void exec_destroy(CUgraphExec exec) {
+  lookup(state().graph_execs, exec, "graph");
+  state().graph_execs.erase(exec);
+}
+
+// A callback runs under the lock, so one that calls the driver hangs, as it may in the real one.
+void object_create(CUuserObject* object, void* pointer, CUhostFn callback, unsigned count,
+                   unsigned flags) {
+  require(count == 1 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  *object = add(state().user_objects, std::make_shared<UserObject>(callback, pointer));
+}
+
+void object_release(CUuserObject object, unsigned count) {
+  require(count == 1);
+  lookup(state().user_objects, object, "user object");
+  state().user_objects.erase(object);
+}
+
+void graph_retain(CUgraph graph, CUuserObject object, unsigned count, unsigned flags) {
+  lookup(state().graphs, graph, "graph")
+      .objects.push_back(lookup(state().user_objects, object, "user object"));
+  if (flags == CU_GRAPH_USER_OBJECT_MOVE) object_release(object, count);
+}
+
+void event_create(CUevent* event, unsigned /*flags*/) {
+  *event = add(state().events, {&healthy()});
+}
+
+void event_destroy(CUevent event) {
+  lookup(state().events, event, "event");
+  state().events.erase(event);
+}
+
+void event_record(CUevent event, CUstream stream) {
+  Event& target = lookup(state().events, event, "event");
+  require(target.context == queue_of(stream).context, CUDA_ERROR_INVALID_HANDLE);
+  target.milliseconds.reset();
+  enqueue(stream, [event] {
+    if (state().events.contains(event)) state().events[event].milliseconds = state().milliseconds;
+  });
+}
+
+void event_elapsed(float* milliseconds, CUevent start, CUevent stop) {
+  const auto from = lookup(state().events, start, "event").milliseconds;
+  const auto to = lookup(state().events, stop, "event").milliseconds;
+  require(from && to, CUDA_ERROR_NOT_READY);
+  *milliseconds = static_cast<float>(*to - *from);
+}
+
+}  // namespace
+
+Queue& queue_of(CUstream stream) {
+  if (!is_legacy(stream) && stream != CU_STREAM_PER_THREAD) {
+    return lookup(state().streams, stream, "stream");
+  }
+  Context* context = &current();
+  return state().default_streams.try_emplace(context, Queue{context}).first->second;
+}
+
+void enqueue(CUstream stream, Work work) {
+  constexpr std::size_t kDepth = 1024;
+  Queue& queue = queue_of(stream);
+  require(queue.context == &healthy(), CUDA_ERROR_INVALID_HANDLE);
+  check_legacy(stream, true);
+  if (queue.capture) {
+    require(!queue.capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    state().graphs.at(queue.capture->graph).nodes.push_back(std::move(work));
+    return;
+  }
+  if (queue.work.size() == kDepth) drain(queue);
+  queue.work.push_back(std::move(work));
+}
+
+void wait_for(const Context& context) {
+  ++state().waits;
+  for (auto& [handle, queue] : state().streams) {
+    if (queue.context == &context) drain(queue);
+  }
+  for (auto& [owner, queue] : state().default_streams) {
+    if (owner == &context) drain(queue);
+  }
+}
+
+void check_unsafe_call() {
+  if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return;
+  for (auto& [handle, queue] : state().streams) {
+    if (!queue.capture || queue.capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED) continue;
+    const bool both_global = thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+                             queue.capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+    if (!both_global && queue.capture->thread != std::this_thread::get_id()) continue;
+    queue.capture->invalidated = true;
+    throw Refusal{CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED};
+  }
+}
+
+void reset_capture_mode() { thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL; }
+
+void add_stream_functions(Table& table) {
+  FAKE_CALL(cuStreamCreate, 2000, create);
+  FAKE_RELEASE(cuStreamDestroy, 4000, destroy);
+  FAKE_CALL(cuStreamGetCtx, 9020, get_context);
+  FAKE_CALL(cuStreamSynchronize, 2000, synchronize);
+  FAKE_CALL(cuStreamIsCapturing, 10000, is_capturing);
+  FAKE_CALL(cuStreamGetCaptureInfo, 11030, capture_info);
+  FAKE_CALL(cuStreamBeginCapture, 10010, begin_capture);
+  FAKE_RELEASE(cuStreamEndCapture, 10000, end_capture);
+  table["cuThreadExchangeStreamCaptureMode"] = {10010, reinterpret_cast<void*>(exchange_mode)};
+  FAKE_CALL(cuGraphInstantiateWithFlags, 11040, instantiate);
+  FAKE_CALL(cuGraphLaunch, 10000, graph_launch);
+  FAKE_RELEASE(cuGraphDestroy, 10000, graph_destroy);
+  FAKE_RELEASE(cuGraphExecDestroy, 10000, exec_destroy);
+  FAKE_CALL(cuUserObjectCreate, 11030, object_create);
+  FAKE_RELEASE(cuUserObjectRelease, 11030, object_release);
+  FAKE_CALL(cuGraphRetainUserObject, 11030, graph_retain);
+  FAKE_CALL(cuEventCreate, 2000, event_create);
+  FAKE_RELEASE(cuEventDestroy, 4000, event_destroy);
+  FAKE_CALL(cuEventRecord, 2000, event_record);
+  FAKE_CALL(cuEventElapsedTime, 2000, event_elapsed);
+}
+
+}  // namespace kiln::fake
