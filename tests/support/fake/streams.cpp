@@ -52,6 +52,8 @@ void synchronize(CUstream stream) {
   require(queue.context->fault == CUDA_SUCCESS, queue.context->fault);
 }
 
+void query(CUstream stream) { require(queue_of(stream).work.empty(), CUDA_ERROR_NOT_READY); }
+
 void capture_info(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
                   const CUgraphNode** /*dependencies*/, std::size_t* /*count*/) {
   const Queue& queue = queue_of(stream);
@@ -210,6 +212,7 @@ void add_stream_functions(Table& table) {
   FAKE_RELEASE(cuStreamDestroy, 4000, destroy);
   FAKE_CALL(cuStreamGetCtx, 9020, get_context);
   FAKE_CALL(cuStreamSynchronize, 2000, synchronize);
+  FAKE_CALL(cuStreamQuery, 2000, query);
   FAKE_CALL(cuStreamIsCapturing, 10000, is_capturing);
   FAKE_CALL(cuStreamGetCaptureInfo, 11030, capture_info);
   FAKE_CALL(cuStreamBeginCapture, 10010, begin_capture);
