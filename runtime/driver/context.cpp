@@ -30,7 +30,11 @@ void ContextScope::pop() {
 
 bool is_alive(const Context& context) {
   unsigned long long id = 0;
-  return api().ctx_get_id(context.handle, &id) == CUDA_SUCCESS && id == context.id;
+  const CUresult result = api().ctx_get_id(context.handle, &id);
+  if (result == CUDA_SUCCESS) return id == context.id;
+  return result != CUDA_ERROR_CONTEXT_IS_DESTROYED && result != CUDA_ERROR_INVALID_CONTEXT &&
+         result != CUDA_ERROR_INVALID_VALUE && result != CUDA_ERROR_DEINITIALIZED &&
+         result != CUDA_ERROR_NOT_INITIALIZED;
 }
 
 RelaxedCapture::RelaxedCapture() {

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "driver/owned.h"
+#include "kiln/log.h"
 
 namespace kiln {
 namespace {

@@ -1,8 +1,6 @@
 #pragma once
 
 #include "driver/context.h"
-#include "kiln/error.h"
-#include "kiln/log.h"
 
 namespace kiln::driver {
 
@@ -16,13 +14,14 @@ class Owned {
   ~Owned() {
     // A reset has freed it already, and its value may be another object's by now.
     if (handle_ == Handle{} || !is_alive(context_)) return;
-    try {
-      const ContextScope scope(context_);
-      const RelaxedCapture relaxed;
-      check((api().*kDestroy)(handle_), "free a handle");
-    } catch (const Error& error) {
-      log(LogLevel::kDebug, error.what());
-    }
+    // Nothing here may throw, and the handle is freed even if the steps before it fail.
+    const bool pushed = api().ctx_push(context_.handle) == CUDA_SUCCESS;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    const bool relaxed = api().exchange_capture_mode(&mode) == CUDA_SUCCESS;
+    (api().*kDestroy)(handle_);
+    if (relaxed) api().exchange_capture_mode(&mode);
+    CUcontext popped = nullptr;
+    if (pushed) api().ctx_pop(&popped);
   }
 
   [[nodiscard]] Handle get() const { return handle_; }

@@ -9,6 +9,7 @@ void declare(Command root) {
   add_bench(root);
   add_tune(root);
   add_precompile(root);
+  add_replay(root);
 }
 
 }  // namespace
