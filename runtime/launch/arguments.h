@@ -27,7 +27,7 @@ class ArrangedValues {
   // With every pointer null: enough to evaluate expressions.
   ArrangedValues(const Program& program, Values scalars);
 
-  [[nodiscard]] Values get() const { return {values_.view().data(), values_.size()}; }
+  [[nodiscard]] Values get() const { return values_.view(); }
 
  private:
   SmallArray<Value, kInlineParams> values_;

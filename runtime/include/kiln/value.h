@@ -102,7 +102,10 @@ class Value {
 // A view of values: a braced list, an array or a vector.
 class Values : public std::span<const Value> {
  public:
-  using std::span<const Value>::span;
+  Values() = default;
+  template <std::ranges::contiguous_range Range>
+    requires std::same_as<std::ranges::range_value_t<Range>, Value>
+  Values(const Range& values) : span(values) {}
   Values(std::initializer_list<Value> values) : span(values.begin(), values.size()) {}
 };
 

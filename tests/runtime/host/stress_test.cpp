@@ -3,6 +3,7 @@
 #include <set>
 #include <thread>
 
+#include "kiln/log.h"
 #include "runtime/harness.h"
 #include "support/fake_driver.h"
 
@@ -80,6 +81,10 @@ void scenario(KernelManager& manager) {
 
 class EachCallFails : public DriverTest, public testing::WithParamInterface<DebugMode> {
  protected:
+  // The full checks warn of each buffer that they have to leave out.
+  EachCallFails() { set_log_level(LogLevel::kError); }
+  ~EachCallFails() override { set_log_level(LogLevel::kWarn); }
+
   // Fails call `index` of the scenario. Returns the function's name; empty past the last call.
   static std::string run(std::uint64_t index, CUresult result, bool sticky) {
     KernelManager manager(options(GetParam()));
@@ -118,11 +123,13 @@ TEST_P(EachCallFails, WithAStickyError) {
   EXPECT_GT(index, 100U);
 }
 
+std::string mode_name(const testing::TestParamInfo<DebugMode>& mode) {
+  return std::array{"Off", "On", "Full"}.at(mode.index);
+}
+
 INSTANTIATE_TEST_SUITE_P(Modes, EachCallFails,
                          testing::Values(DebugMode::kOff, DebugMode::kOn, DebugMode::kFull),
-                         [](const auto& mode) {
-                           return std::array{"Off", "On", "Full"}.at(mode.index);
-                         });
+                         mode_name);
 
 }  // namespace
 }  // namespace kiln::test

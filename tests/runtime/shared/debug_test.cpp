@@ -53,7 +53,8 @@ TEST_F(Debug, BadArgumentsAreRefusedBeforeTheLaunch) {
   EXPECT_ERROR(kernel->launch(stream, nullptr, y, kSize), kInvalidArgument, "'x' is null", "4000");
   EXPECT_ERROR(kernel->launch(stream, x, y, 2001), kInvalidArgument, "'y' is declared as 2001 f32",
                "8004 bytes", "allocation has 12000");
-  EXPECT_ERROR(kernel->launch(stream, x, y, -1), kInvalidArgument, "'x' has a negative size");
+  EXPECT_ERROR(kernel->launch(Dim3{1}, stream, x, y, -1), kInvalidArgument,
+               "'x' has a negative size");
   EXPECT_ERROR(kernel->launch(stream, DevicePtr(x) + 2, y, kSize), kInvalidArgument, "not aligned");
   EXPECT_ERROR(kernel->launch(stream, reinterpret_cast<double*>(x), y, kSize), kInvalidArgument,
                "'x' is f32*, but f64* was given");
@@ -61,7 +62,7 @@ TEST_F(Debug, BadArgumentsAreRefusedBeforeTheLaunch) {
                "faulty.kpack");
   EXPECT_ERROR(bench.manager.get(faulty_pack(), "needs_alignment")->launch(stream, x + 1, y, 8),
                kInvalidArgument, "'x'", "multiple of 16");
-  EXPECT_ERROR(bench.launch("wrong_signature"), kBadFormat, "'n'");
+  EXPECT_ERROR(bench.launch("wrong_signature"), kBadFormat, "(n)");
   EXPECT_EQ(bench.pool.read(), ramp(3 * kSize, 0));
 }
 

@@ -141,7 +141,7 @@ TEST_F(Launches, AKernelShowsItsHandlesAndResources) {
 
 TEST_F(Launches, ASignatureIsCheckedAgainstTheBinary) {
   KernelManager manager(options());
-  EXPECT_ERROR(manager.get(faulty_pack(), "wrong_signature")->preload(), kBadFormat, "'n'", "4",
+  EXPECT_ERROR(manager.get(faulty_pack(), "wrong_signature")->preload(), kBadFormat, "(n)", "4",
                "8");
 }
 

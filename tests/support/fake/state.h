@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "kiln/device.h"
 #include "store/image.h"
@@ -166,13 +167,14 @@ void add_kernel_functions(Table& table);
 CUresult enter(std::string_view name, bool releases, const std::function<void()>& body);
 
 // Adds `body` to the table, checking its parameters against the typedef for that version.
-#define FAKE_ENTRY(symbol, version, releases, body)                                              \
-  table[#symbol] = {                                                                             \
-      version, reinterpret_cast<void*>(static_cast<PFN_##symbol##_v##version>([](auto... args) { \
-        const auto call = [&] { (body)(args...); };                                              \
-        return enter(#symbol, releases, std::cref(call));                                        \
-      }))}
-#define FAKE_CALL(symbol, version, body) FAKE_ENTRY(symbol, version, false, body)
-#define FAKE_RELEASE(symbol, version, body) FAKE_ENTRY(symbol, version, true, body)
+#define FAKE_CALL(symbol, version, body) \
+  FAKE_ENTRY(#symbol, version, PFN_##symbol##_v##version, false, body)
+#define FAKE_RELEASE(symbol, version, body) \
+  FAKE_ENTRY(#symbol, version, PFN_##symbol##_v##version, true, body)
+#define FAKE_ENTRY(name, version, Pointer, releases, body)                                \
+  table[name] = {version, reinterpret_cast<void*>(static_cast<Pointer>([](auto... args) { \
+                   const auto call = [&] { (body)(args...); };                            \
+                   return enter(name, releases, std::cref(call));                         \
+                 }))}
 
 }  // namespace kiln::fake
