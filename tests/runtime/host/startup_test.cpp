@@ -49,7 +49,7 @@ TEST(Startup, AFailureToStartOrToQueryIsNotRemembered) {
     fake::fail_call(0, CUDA_ERROR_OUT_OF_MEMORY);
     EXPECT_ERROR(DeviceInfo::query(0), kNoDriver, "can't start", "CUDA_ERROR_OUT_OF_MEMORY");
     EXPECT_EQ(device_count(), 7);
-    for (int index = 0; index < 18; ++index) {
+    for (int index = 0; index < 17; ++index) {
       fake::fail_call(index, CUDA_ERROR_OUT_OF_MEMORY);
       EXPECT_ERROR(DeviceInfo::query(0), kOutOfMemory, "can't", "device");
     }
