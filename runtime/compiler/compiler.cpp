@@ -55,9 +55,8 @@ void warm_up(const Library& nvrtc) {
   Activity::wait_at_exit();
 }
 
-std::vector<std::string> all_options(const Library& nvrtc, const CompileRequest& request,
-                                     const std::string& target) {
-  std::vector<std::string> options = {"--gpu-architecture=" + target};
+std::vector<std::string> all_options(const Library& nvrtc, const CompileRequest& request) {
+  std::vector<std::string> options = {"--gpu-architecture=" + request.target};
   for (const std::string& option : *nvrtc.guest_options) {
     // Cooperative groups include their siblings by bare name, which this option would break.
     if (option == "--no-source-include" && !request.toolkit_folders.empty()) continue;
@@ -73,19 +72,19 @@ std::vector<std::string> all_options(const Library& nvrtc, const CompileRequest&
   return options;
 }
 
-CompiledKernel run(const Library& nvrtc, const CompileRequest& request, const std::string& target) {
+CompiledKernel run(const Library& nvrtc, const CompileRequest& request) {
   NvrtcProgram program(nvrtc, request.name, request.text, request.headers);
   program.add_entry(request.entry);
-  const nvrtcResult result = program.compile(all_options(nvrtc, request, target));
+  const nvrtcResult result = program.compile(all_options(nvrtc, request));
   CompiledKernel compiled{.log = program.log(), .origin = CompiledKernel::Origin::kCompiler};
   if (result != NVRTC_SUCCESS) {
     fail(result == NVRTC_ERROR_OUT_OF_MEMORY ? ErrorCode::kOutOfMemory : ErrorCode::kCompile,
-         "compiling kernel '{}' for {} failed with {}:\n{}", request.kernel, target,
+         "compiling kernel '{}' for {} failed with {}:\n{}", request.kernel, request.target,
          nvrtc.nvrtcGetErrorString(result), compiled.log);
   }
   compiled.symbol = program.symbol(request.entry);
-  compiled.image = std::make_shared<const std::string>(target.starts_with("sm_") ? program.cubin()
-                                                                                 : program.ptx());
+  compiled.image = std::make_shared<const std::string>(
+      request.target.starts_with("sm_") ? program.cubin() : program.ptx());
   if (compiled.image->empty()) {
     fail(ErrorCode::kCompile, "compiling kernel '{}' gave no loadable code; its options are: {}",
          request.kernel, fmt::join(request.options, " "));
@@ -153,12 +152,11 @@ CompiledKernel Compiler::compile(const CompileRequest& request) const {
     fail(ErrorCode::kNoCompiler, "can't compile kernel '{}': this process was forked mid-compile",
          request.kernel);
   }
-  const std::string chosen = target(request.arch);
   const auto start = std::chrono::steady_clock::now();
   CompiledKernel compiled;
   run_on_large_stack([&] {
     warm_up(*library_);
-    compiled = run(*library_, request, chosen);
+    compiled = run(*library_, request);
   });
   compiled.seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

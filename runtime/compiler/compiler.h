@@ -20,8 +20,8 @@ struct CompileRequest {
   std::span<const std::filesystem::path> toolkit_folders;  // all that is read from disk
   std::span<const std::string> options;
   std::string entry;
-  Arch arch;
-  std::string seed;  // names anonymous namespaces, so that equal requests give equal bytes
+  std::string target;  // "sm_90a" for a cubin, "compute_90" for PTX
+  std::string seed;    // names anonymous namespaces, so that equal requests give equal bytes
 };
 
 // NVRTC, opened at its first use. Thread-safe.

@@ -22,7 +22,7 @@ Folders toolkit_for(const Compiler& compiler, const SourceUnit& unit, const Sour
 }
 
 CacheKey key_for(const Compiler& compiler, const KernelData& kernel, const SourceKey& source,
-                 const std::vector<std::string>& options, Arch arch) {
+                 const std::vector<std::string>& options, const std::string& target) {
   Hasher all_options;
   for (const std::string& option : options) all_options.add(option);
   const Folders toolkit = toolkit_for(compiler, *kernel.source, source);
@@ -31,7 +31,7 @@ CacheKey key_for(const Compiler& compiler, const KernelData& kernel, const Sourc
                     {"headers", source.headers.hex()},
                     {"options", all_options.finish().hex()},
                     {"entry", Digest::of(kernel.entry()).hex()},
-                    {"architecture", compiler.target(arch)},
+                    {"architecture", target},
                     {"compiler", compiler.identity()},
                     {"toolkit headers", toolkit_digest(toolkit, source.toolkit_headers).hex()}}};
 }
@@ -63,7 +63,7 @@ std::optional<CompiledKernel> CachedCompiler::find(const Digest& key) const {
 }
 
 std::optional<CachedCompiler::Result> CachedCompiler::compile(
-    const Compiler& compiler, const KernelData& kernel, Arch arch,
+    const Compiler& compiler, const KernelData& kernel, const std::string& target,
     std::optional<Snapshot> snapshot) const {
   const SourceUnit& unit = *kernel.source;
   const std::string& name = kernel.spec.name;
@@ -75,7 +75,7 @@ std::optional<CachedCompiler::Result> CachedCompiler::compile(
     });
   }
   const SourceKey source = snapshot ? snapshot->key : unit.first_key();
-  const CacheKey key = key_for(compiler, kernel, source, options, arch);
+  const CacheKey key = key_for(compiler, kernel, source, options, target);
   const Digest digest = key.digest();
   const bool keyed = source.unkeyable.empty();
 
@@ -106,16 +106,15 @@ std::optional<CachedCompiler::Result> CachedCompiler::compile(
                                     .toolkit_folders = toolkit,
                                     .options = options,
                                     .entry = kernel.entry(),
-                                    .arch = arch,
+                                    .target = target,
                                     .seed = digest.hex()});
   } catch (const Error& error) {
     if (std::string_view(error.what()).find("open source file") == std::string_view::npos) throw;
     fail(error.code(), "{}{}", error.what(), places_searched(unit, toolkit));
   }
   const CompiledKernel& code = result.code;
-  log(LogLevel::kDebug,
-      fmt::format("compiled kernel '{}' for {} in {:.0f} ms{}{}", name, arch.name(),
-                  1000 * code.seconds, code.log.empty() ? "" : ":\n", code.log));
+  log(LogLevel::kDebug, fmt::format("compiled kernel '{}' for {} in {:.0f} ms{}{}", name, target,
+                                    1000 * code.seconds, code.log.empty() ? "" : ":\n", code.log));
   if (keyed && cache_.store({key, {code.symbol, code.log, *code.image}})) result.stored_as = digest;
   return result;
 }

@@ -27,7 +27,8 @@ class CachedCompiler {
 
   // Absent if it isn't cached and compiling is off. `snapshot` saves taking one, if the caller has.
   [[nodiscard]] std::optional<Result> compile(const Compiler& compiler, const KernelData& kernel,
-                                              Arch arch, std::optional<Snapshot> snapshot) const;
+                                              const std::string& target,
+                                              std::optional<Snapshot> snapshot) const;
 
   [[nodiscard]] std::optional<CompiledKernel> find(const Digest& key) const;
 

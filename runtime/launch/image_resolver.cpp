@@ -115,7 +115,8 @@ class ImageResolver::State {
     if (from_images(images.native, PackPath::Kind::kNative)) return entry;
     const Compiler* compiler = kernel.source ? Compiler::find() : nullptr;
     if (compiler != nullptr && compiler->can_target(arch)) {
-      if (auto result = compiler_.compile(*compiler, kernel, arch, std::move(request.snapshot))) {
+      if (auto result = compiler_.compile(*compiler, kernel, compiler->target(arch),
+                                          std::move(request.snapshot))) {
         entry.code = std::move(result->code);
         entry.stored_as = result->stored_as;
         return entry;

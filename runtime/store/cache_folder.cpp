@@ -136,12 +136,16 @@ CacheFolder::Totals CacheFolder::prune(std::uint64_t limit) const {
       remove_unless_held(item.path);
     } else if (item.leftover) {
       if (limit == 0 || now() - item.used > kAbandoned) ::unlink(item.path.c_str());
-    } else if (seen += units(item.bytes);
-               seen * kUnit > limit && ::unlink(item.path.c_str()) == 0) {
-      ++removed.entries;
-      removed.bytes += item.bytes;
-    } else if (seen * kUnit <= limit || errno != ENOENT) {
-      kept += units(item.bytes);
+    } else {
+      seen += units(item.bytes);
+      const bool goes = seen * kUnit > limit || limit == 0;
+      if (goes && ::unlink(item.path.c_str()) == 0) {
+        ++removed.entries;
+        removed.bytes += item.bytes;
+      } else if (!goes || errno != ENOENT) {
+        kept += units(item.bytes);
+        removed.stuck += goes ? 1 : 0;
+      }
     }
   }
   const std::uint64_t meanwhile = std::max(size_of_file(usage), before) - before;

@@ -26,6 +26,7 @@ class CacheFolder {
   struct Totals {
     std::uint64_t entries = 0;
     std::uint64_t bytes = 0;
+    std::uint64_t stuck = 0;  // entries that a prune couldn't remove
   };
 
   explicit CacheFolder(const std::filesystem::path& root) : top_(root / "kiln-v1") {}

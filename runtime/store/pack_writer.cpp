@@ -97,8 +97,9 @@ Json to_json(const PackDraft::Kernel& kernel, Files& files) {
 
 // Short things go on one line, so that a diff shows a line for each parameter, image or record.
 std::string layout(const Json& value, std::size_t depth) {
-  constexpr std::array<std::string_view, 7> kFirst = {"format", "name",   "type",  "source",
-                                                      "entry",  "params", "digest"};
+  constexpr std::array<std::string_view, 13> kFirst = {
+      "format",       "digest", "name",   "type", "role",  "source", "options",
+      "include_dirs", "entry",  "params", "grid", "block", "shared"};
   if (value.is_primitive() || value.empty()) return value.dump();
   std::vector<std::string> items;
   const auto add = [&](std::string_view key, const Json& item) {
@@ -185,6 +186,8 @@ void PackDraft::Kernel::add_image(const CompiledKernel& code, Arch arch) {
   const bool ptx = image_format(*code.image) == ImageFormat::kPtx;
   images.push_back({code, ptx ? std::nullopt : std::optional(arch)});
 }
+
+std::string spec_json(const KernelSpec& spec) { return to_json(spec).dump(); }
 
 Files render_pack(const PackDraft& draft) {
   Files files = draft.sources;

@@ -35,6 +35,9 @@ struct PackDraft {
   std::vector<TuningRecord> tuning;
 };
 
+// The spec as the JSON object that a manifest has for it.
+std::string spec_json(const KernelSpec& spec);
+
 // The files of the sealed pack, by relative path. Equal drafts give equal bytes. Images are named
 // by their digests, so no kernel's name becomes a path.
 std::map<std::string, std::string> render_pack(const PackDraft& draft);

@@ -10,6 +10,9 @@ void declare(Command root) {
   add_tune(root);
   add_precompile(root);
   add_replay(root);
+  add_pack(root);
+  add_run(root);
+  add_cache(root);
 }
 
 }  // namespace
