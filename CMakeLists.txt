@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(kiln VERSION 0.1.0 LANGUAGES CXX)
+project(kiln VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "JIT kernel manager and convolution library for NVIDIA GPUs")
 
 option(KILN_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(KILN_BUILD_CLI "Build the kiln command" ON)
+option(KILN_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(KILN_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -13,8 +15,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
+include(GNUInstallDirs)
 include(cmake/KilnTargets.cmake)
 include(cmake/KilnDependencies.cmake)
+include(cmake/KilnAddPack.cmake)
 
 add_subdirectory(runtime)
 add_subdirectory(kernels)
@@ -42,4 +46,8 @@ endif()
 if(KILN_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(examples)
+endif()
+if(KILN_INSTALL)
+  include(cmake/KilnInstall.cmake)
 endif()

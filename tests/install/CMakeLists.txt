@@ -1,0 +1,7 @@
+# A program with no sanitizer can't load a library that has one.
+if(TARGET kiln_cli AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  add_test(NAME Install.ExamplesBuildAgainstAnInstalledCopy
+    COMMAND tests/install/installed_copy.sh ${PROJECT_BINARY_DIR} ${CMAKE_COMMAND} ${CMAKE_CXX_COMPILER}
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(Install.ExamplesBuildAgainstAnInstalledCopy PROPERTIES LABELS install)
+endif()

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Installs a build, moves the installation, and uses it from outside the checkout.
+# usage: installed_copy.sh BUILD CMAKE COMPILER
+set -euo pipefail
+build=$1 cmake=$2 compiler=$3
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+"$cmake" --install "$build" --prefix "$scratch/first" >/dev/null
+mv "$scratch/first" "$scratch/kiln"
+cp -r examples "$scratch"
+cd "$scratch"
+export KILN_CACHE_DIR=$scratch/cache
+kiln/bin/kiln --version
+
+"$cmake" -S examples -B built -DCMAKE_PREFIX_PATH="$scratch/kiln" -DCMAKE_CXX_COMPILER="$compiler"
+"$cmake" --build built
+built/conv_passes | tee by_cmake
+grep -q '^wgrad: ' by_cmake
+
+PKG_CONFIG_PATH=$(dirname "$(find "$scratch/kiln" -name kiln.pc)")
+export PKG_CONFIG_PATH
+library=$(pkg-config --variable=libdir kiln)
+read -ra flags <<<"$(pkg-config --cflags --libs kiln)"
+"$compiler" -std=c++20 examples/conv_passes.cpp "${flags[@]}" -o by_hand
+LD_LIBRARY_PATH=$library${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} ./by_hand | diff - by_cmake
+
+echo "Headers include only each other and the standard library, and only Kiln is exported:"
+if grep -rhE '^#include' kiln/include | grep -vE '^#include ("kiln/|<[a-z_]+>|<std(int|def)\.h>)'; then exit 1; fi
+if nm -DC --defined-only "$library/libkiln.so" | grep -v kiln; then exit 1; fi
+echo yes
