@@ -117,8 +117,9 @@ TEST(ConvSuite, SumsOf8192Ones) {
                           "depthwise,  8, 64,   64,   34x34, 3,   64, channels_last,  wgrad\n",
                           "ones")) {
     const Case test{row.name + "-" + row.pass, {row.problem}, Fill::kOnes, cases.size()};
-    Dims middle = conv::output_of(row.problem).shape;
-    for (std::size_t axis = 0; axis < middle.size(); ++axis) middle[axis] /= 2;
+    const Tensor output = conv::output_of(row.problem);
+    Dims middle;
+    for (const std::int64_t size : output.shape) middle.push_back(size / 2);
     const tools::HostData data = tools::HostData::generate(test.call, test.fill, 0);
     const conv::ReferenceValue sum = data.reference().at({&middle, 1})[0];
     ASSERT_EQ(sum.value, 8192) << test.name;

@@ -75,8 +75,8 @@ struct Trial {
 
 class Runner {
  public:
-  Runner(tools::Worker& worker, const Tally& tally, const SuiteOptions& options)
-      : worker_(worker), tally_(tally), options_(options) {}
+  Runner(tools::Worker& worker, Tally tally, const SuiteOptions& options)
+      : worker_(worker), tally_(std::move(tally)), options_(options) {}
 
   void run(std::size_t item, const Case& test) {
     std::vector<Trial> trials = choose(test);
@@ -198,7 +198,7 @@ class Runner {
   }
 
   tools::Worker& worker_;
-  const Tally& tally_;
+  Tally tally_;  // as it stood when this worker began
   const SuiteOptions& options_;
   KernelManager manager_{{.tune = false}};
   DeviceInfo device_ = manager_.device();
@@ -228,12 +228,11 @@ void run_suite(std::vector<Case> cases, const SuiteOptions& options) {
     std::erase_if(cases, [&](const Case& c) { return to_string(c.call.problem.pass) != pass; });
   }
   const auto deadline = Clock::now() + std::chrono::seconds(setting("KILN_TEST_SECONDS", 86400));
-  // A new worker gets a copy as it stands then.
+
   Tally tally;
   const auto work = [&](tools::Worker& worker, const std::vector<std::size_t>& items) {
     if (device_count() == 0) return worker.report(0, std::string(1, kNoGpu));
-    const Tally before = tally;
-    Runner runner(worker, before, options);
+    Runner runner(worker, tally, options);
     const std::int64_t count = std::ssize(items);
     conv::parallel_for(count, options.huge ? count : 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t i = begin; i < end && Clock::now() < deadline; ++i) {

@@ -13,7 +13,6 @@
 namespace kiln::conv {
 namespace {
 
-using tools::Call;
 using tools::Fill;
 using tools::HostData;
 using tools::HostTensor;

@@ -2,6 +2,7 @@
 
 #include <future>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "cli/progress.h"
 #include "kiln/error.h"
@@ -162,7 +163,7 @@ void run_benchmarks(const std::vector<tools::Workload>& workloads,
   auto next = std::async(std::launch::async, prepare, jobs.at(0).problem);
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     const Job& job = jobs[i];
-    auto inputs = std::move(next);
+    auto inputs = std::exchange(next, {});
     inputs.wait();
     if (i + 1 < jobs.size()) next = std::async(std::launch::async, prepare, jobs[i + 1].problem);
     Json row = {

@@ -73,7 +73,8 @@ void for_each_index(const Dims& shape, Visit visit) {
     Dims index = conv::unravel(begin, shape);
     for (std::int64_t position = begin; position < end; ++position) {
       visit(position, index);
-      for (std::size_t axis = shape.size(); axis-- > 0 && ++index[axis] == shape[axis];) {
+      for (std::size_t axis = shape.size(); axis-- > 0;) {
+        if (++index[axis] < shape[axis]) break;
         index[axis] = 0;
       }
     }

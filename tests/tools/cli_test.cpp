@@ -1,0 +1,198 @@
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "base/file.h"
+#include "verify/host_tensor.h"
+
+namespace kiln::tools {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+using Shape = std::vector<std::int64_t>;
+using Values = std::vector<double>;
+
+struct Result {
+  int status = 0;
+  std::string out;
+  std::string err;
+
+  [[nodiscard]] testing::AssertionResult is(int expected, std::string_view words = {}) const {
+    return testing::AssertionResult(status == expected &&
+                                    (out + err).find(words) != std::string::npos)
+           << "status " << status << "\n"
+           << out << err;
+  }
+};
+
+// Runs the program in a scratch folder, with no GPU or on the fake driver, whose kernels do
+// nothing.
+class Cli : public testing::Test {
+ protected:
+  void SetUp() override {
+    std::string pattern = fs::temp_directory_path() / "kiln cli \xc3\xa9 XXXXXX";
+    ASSERT_NE(mkdtemp(pattern.data()), nullptr);
+    folder = pattern;
+    write_file(folder / "t.csv",
+               "suite,name,n,c,k,input,filter,pad,passes\n"
+               "one,a,2,64,64,9x7,3,1,fwd_bias_relu+bgrad\n"
+               "two,b,1,3,5,8,3,0,fwd\n");
+  }
+  void TearDown() override { fs::remove_all(folder); }
+
+  [[nodiscard]] Result kiln(const std::string& arguments,
+                            const std::string& environment = "") const {
+    const std::string command = fmt::format(
+        "cd '{}' && CUDA_VISIBLE_DEVICES= KILN_CACHE_DIR=$PWD/cache && export CUDA_VISIBLE_DEVICES "
+        "KILN_CACHE_DIR && {} '{}/kiln' {} >out 2>err",
+        folder.string(), environment, bin.string(), arguments);
+    const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)
+    return {WEXITSTATUS(status), read_file(folder / "out", kMiB), read_file(folder / "err", kMiB)};
+  }
+
+  void save(const std::string& name, const Shape& shape, const std::vector<float>& values) const {
+    write_npy(folder / name,
+              {DataType::kF32, shape,
+               std::string(reinterpret_cast<const char*>(values.data()), values.size() * 4)});
+  }
+
+  // The shape and values that the reference gives.
+  [[nodiscard]] std::pair<Shape, Values> conv(const std::string& arguments) const {
+    EXPECT_TRUE(kiln("conv --device cpu --output result.npy " + arguments).is(0));
+    const Array array = read_npy(folder / "result.npy");
+    fs::remove(folder / "result.npy");
+    Values values(array.size());
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i] = value_at(array, static_cast<std::int64_t>(i));
+    return {array.shape, values};
+  }
+
+  fs::path folder;
+  fs::path bin = fs::canonical("/proc/self/exe").parent_path();
+  std::string fake = fmt::format("LD_LIBRARY_PATH='{}/../tests/support'", bin.string());
+};
+
+TEST_F(Cli, UsageErrorsHaveTheirOwnStatus) {
+  EXPECT_TRUE(kiln("--help").is(0, "precompile"));
+  EXPECT_TRUE(kiln("").is(2, "Usage"));
+  EXPECT_TRUE(kiln("convolve").is(2, "convolve"));
+  EXPECT_TRUE(kiln("bench").is(2, "TABLE"));
+  EXPECT_TRUE(kiln("bench t.csv --runs 0").is(2, "--runs is 0"));
+  EXPECT_TRUE(kiln("bench --suite three t.csv").is(2, "there are one, two"));
+  EXPECT_TRUE(kiln("bench absent.csv").is(1, "absent.csv"));
+  EXPECT_TRUE(kiln("precompile t.csv --arch h9 -o pack").is(2, "--arch"));
+}
+
+TEST_F(Cli, InfoWorksWithAndWithoutAGpu) {
+  EXPECT_TRUE(kiln("info").is(0, "none"));
+  const Json report = Json::parse(kiln("info --json", fake + " KILN_JIT=off").out);
+  EXPECT_EQ(report["devices"][0]["arch"], "sm_90a");
+  EXPECT_EQ(report["settings"]["KILN_JIT"], false);
+  EXPECT_TRUE(kiln("info", "KILN_JIT=perhaps").is(1, "KILN_JIT"));
+}
+
+TEST_F(Cli, ConvRunsEveryPass) {
+  save("x.npy", {1, 1, 5}, {1, 2, 3, 4, 5});
+  save("w.npy", {1, 1, 2}, {1, 10});
+  save("b.npy", {1}, {-30});
+  save("dy.npy", {1, 1, 2}, {1, 2});
+  EXPECT_EQ(
+      conv("--input x.npy --weight w.npy --bias b.npy --activation relu --stride 2 --pad 1:2"),
+      std::pair(Shape{1, 1, 4}, Values{0, 2, 24, 0}));
+  EXPECT_EQ(
+      conv("--input x.npy --weight w.npy --stride 3 --residual dy.npy --alpha 2 --beta -1").second,
+      (Values{41, 106}));
+  for (const std::string size : {"--output-padding 1", "--input-shape 1x1x6"}) {
+    EXPECT_EQ(conv("--pass dgrad --grad-output dy.npy --weight w.npy --stride 3 " + size).second,
+              (Values{1, 10, 0, 2, 20, 0}));
+  }
+  EXPECT_EQ(conv("--pass wgrad --input x.npy --grad-output dy.npy --weight-shape 1,1,2 --stride 3")
+                .second,
+            (Values{9, 12}));
+  EXPECT_EQ(conv("--pass bgrad --grad-output dy.npy"), std::pair(Shape{1}, Values{3}));
+  EXPECT_EQ(conv("--input x.npy --weight w.npy --weight1 dy.npy --bias1 b.npy").second,
+            (Values{55, 88, 121}));
+}
+
+TEST_F(Cli, ConvKeepsChannelsLastAndRoundsToTheType) {
+  save("x.npy", {1, 3, 2}, {1, 2, 3, 4, 5, 257});
+  save("w.npy", {2, 1, 2}, {1, 0, 0, 1});
+  EXPECT_EQ(conv("--input x.npy --weight w.npy --layout channels_last --dtype bf16"),
+            std::pair(Shape{1, 3, 2}, Values{1, 2, 3, 4, 5, 256}));
+  EXPECT_EQ(conv("--input-shape 1x4x3 --weight-shape 1x4x3 --bias fill --fill ones").second,
+            Values{13});
+}
+
+TEST_F(Cli, ConvRefusesBadInputAndWritesNothing) {
+  save("x.npy", {1, 1, 3}, {1, 2, 3});
+  save("flat.npy", {3}, {1, 2, 3});
+  const std::string both = "conv --output y.npy --input x.npy --weight x.npy ";
+  EXPECT_TRUE(kiln(both).is(1, "--device cpu"));
+  EXPECT_TRUE(kiln(both + "--device cpu --bias flat.npy")
+                  .is(1, "flat.npy has shape (3), but --bias must have shape (1)"));
+  EXPECT_TRUE(kiln(both + "--device cpu --dilation 2").is(1, "padded input has only 3"));
+  EXPECT_TRUE(kiln(both + "--pad one").is(2, "--pad"));
+  EXPECT_TRUE(kiln(both + "--activation swish").is(2, "'swish'"));
+  EXPECT_TRUE(kiln(both + "--bias1 flat.npy").is(2, "--weight1"));
+  EXPECT_TRUE(kiln(both + "--pass dgrad").is(2, "--grad-output"));
+  EXPECT_TRUE(kiln("conv -o y.npy --input flat.npy --weight x.npy").is(1, "3 to 5 axes"));
+  EXPECT_FALSE(fs::exists(folder / "y.npy"));
+}
+
+TEST_F(Cli, AMismatchIsReportedAndSaved) {
+  EXPECT_TRUE(
+      kiln("conv --input-shape 1x3x8 --weight-shape 5x3x3 --fill integers --verify -o y.npy",
+           fake + " KILN_DUMP_DIR=dumps")
+          .is(1, "30 of 30 checked outputs are wrong: [0, 0, 0] is"));
+  const fs::path saved = *fs::directory_iterator(folder / "dumps");
+  for (const char* name : {"problem.txt", "x.npy", "w.npy", "actual.npy", "expected.npy"}) {
+    EXPECT_TRUE(fs::exists(saved / name)) << name;
+  }
+  EXPECT_FALSE(fs::exists(folder / "y.npy"));
+}
+
+TEST_F(Cli, BenchReportsEveryRowThoughEachIsWrong) {
+  EXPECT_TRUE(kiln("bench t.csv").is(1, "CUDA"));
+  const Result result = kiln("bench t.csv --pass fwd --json --save rows.json", fake);
+  EXPECT_TRUE(result.is(1, "2 rows"));
+  EXPECT_EQ(result.out, read_file(folder / "rows.json", kMiB));
+  const Json rows = Json::parse(result.out)["rows"];
+  ASSERT_EQ(rows.size(), 2);
+  EXPECT_EQ(rows[0]["pass"], "fwd_bias_relu");
+  EXPECT_EQ(rows[1]["workload"]["layers"][0]["weight"], Json({5, 3, 3}));
+  for (const Json& row : rows) EXPECT_EQ(row["status"], "wrong");
+}
+
+TEST_F(Cli, TuneNeedsSomewhereToKeepItsWinners) {
+  EXPECT_TRUE(kiln("tune t.csv", "KILN_CACHE_DIR=off").is(1, "KILN_CACHE_DIR"));
+}
+
+TEST_F(Cli, APrecompiledTableRunsWithNoCompiler) {
+  ASSERT_TRUE(kiln("precompile t.csv --suite one --arch sm_90a -o pack").is(0, "2 problems"));
+  const std::string deployed = fake + " KILN_CACHE_DIR=off KILN_JIT=0 KILN_NVRTC=off";
+  const auto layer = [](const std::string& input, const std::string& activation) {
+    return fmt::format(
+        "conv --layout channels_last --input-shape {} --weight-shape 64x3x3x64 --pad 1 "
+        "--bias fill --activation {} --fill ones",
+        input, activation);
+  };
+  const std::string with_pack = deployed + " KILN_PACK_PATH=pack";
+  EXPECT_TRUE(kiln(layer("2x9x7x64", "relu"), with_pack).is(0, "0 compiled"));
+  EXPECT_TRUE(kiln(layer("1x9x7x64", "relu"), with_pack).is(0, "0 compiled"))
+      << "a short last batch";
+  EXPECT_TRUE(kiln(layer("2x9x7x64", "relu"), deployed).is(1, "KILN_JIT"));
+}
+
+TEST_F(Cli, PrecompileLeavesAFolderThatIsNotItsOwn) {
+  write_file(folder / "notes.txt", "mine");
+  EXPECT_TRUE(kiln("precompile t.csv --arch h100 -o .").is(1));
+  EXPECT_EQ(read_file(folder / "notes.txt", kMiB), "mine");
+}
+
+}  // namespace
+}  // namespace kiln::tools

@@ -1,0 +1,181 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "base/file.h"
+#include "formats/npy.h"
+#include "formats/table.h"
+#include "kiln/error.h"
+#include "verify/host_tensor.h"
+
+namespace kiln::tools {
+namespace {
+
+using Refusals = std::vector<std::pair<std::string, std::string>>;
+
+template <class Parse>
+void expect_refusals(const Refusals& cases, Parse parse) {
+  for (const auto& [content, expected] : cases) {
+    try {
+      parse(content, "file");
+      ADD_FAILURE() << "accepted, but expected: " << expected;
+    } catch (const Error& error) {
+      EXPECT_EQ(error.code(), ErrorCode::kBadFormat);
+      EXPECT_NE(std::string(error.what()).find(expected), std::string::npos)
+          << error.what() << "\nlacks " << expected;
+    }
+  }
+}
+
+std::string replaced(std::string text, std::string_view from, std::string_view to) {
+  std::string result;
+  for (std::size_t at = 0; (at = text.find(from)) != std::string::npos;
+       text.erase(0, at + from.size())) {
+    result.append(text, 0, at).append(to);
+  }
+  return result + text;
+}
+
+// NumPy wrote each of these from arange(24).reshape(2, 3, 4).
+TEST(Npy, ReadsEveryVersionAndOrder) {
+  for (const auto& [name, type] : {std::pair{"v1_f32", DataType::kF32},
+                                   {"v2_f16_fortran", DataType::kF16},
+                                   {"v3_f64_big_endian", DataType::kF64},
+                                   {"v1_i16_big_endian_fortran", DataType::kI16}}) {
+    const Array array = read_npy(std::string("tests/data/npy/") + name + ".npy");
+    EXPECT_EQ(array.type, type);
+    ASSERT_EQ(array.shape, (std::vector<std::int64_t>{2, 3, 4}));
+    for (int i = 0; i < 24; ++i) EXPECT_EQ(value_at(array, i), i) << name;
+  }
+}
+
+TEST(Npy, WritesWhatNumPyWrites) {
+  const std::string content = read_file("tests/data/npy/v1_f32.npy", kMiB);
+  EXPECT_EQ(format_npy(parse_npy(content, "file")), content);
+}
+
+TEST(Npy, RoundTripsScalarsVectorsAndEmptyArrays) {
+  for (const Array& array : {Array{DataType::kU8, {}, "a"}, Array{DataType::kBF16, {2}, "abcd"},
+                             Array{DataType::kF64, {3, 0}, ""}}) {
+    const Array back = parse_npy(format_npy(array), "file");
+    EXPECT_EQ(std::tie(back.type, back.shape, back.bytes),
+              std::tie(array.type, array.shape, array.bytes));
+  }
+  EXPECT_THROW(format_npy({DataType::kF32, {2}, "abcd"}), Error);
+}
+
+TEST(Npy, SaysWhatIsWrongAndWhere) {
+  const std::string good = format_npy({DataType::kF32, {2}, "12345678"});
+  const auto with = [&](const std::string& from, const std::string& to) {
+    std::string content = replaced(good, from, to);
+    content[8] = static_cast<char>(content[8] + to.size() - from.size());
+    return content;
+  };
+  expect_refusals({{"", "file: byte 0: not an .npy file"},
+                   {"PK\3\4", ".npz archive"},
+                   {good.substr(0, 40), "ends within its header"},
+                   {good.substr(0, good.size() - 1), "needs 8 bytes, but 7 follow"},
+                   {good + "x", "needs 8 bytes, but 9 follow"},
+                   {with("Y\1", "Y\4"), "version 4"},
+                   {with("Y\1", "Y\2"), "past the limit"},
+                   {with("<f4", "<c8"), "element type 'c8'"},
+                   {with("<f4", "|O"), "element type 'O'"},
+                   {with("'<f4'", "[('a', '<f4')]"), "records"},
+                   {with("(2,)", "(-2,)"), "expected a size"},
+                   {with("(2,)", "(4611686018427387904, 8)"), "over 2^64"},
+                   {with("shape", "shope"), "key 'shope'"},
+                   {with("'fortran_order': False, ", ""), "no 'fortran_order'"}},
+                  parse_npy);
+}
+
+const std::string kHeader =
+    "suite,name,n,c,k,input,filter,stride,pad,dilation,groups,dtype,layout,passes\n";
+const std::string kRow =
+    "s,a,2,8,12,9x7,3,2x1,1x0:1x2,1,4,tf32,channels_last,fwd_bias_leaky_relu+wgrad\n";
+
+std::string summary(const std::string& table) {
+  std::string text;
+  for (const Workload& row : parse_table(table, "file")) {
+    text += row.suite + " " + row.name + " " + row.pass + ": " + describe(row.problem) + "\n";
+  }
+  return text;
+}
+
+TEST(Table, GivesAProblemForEachPass) {
+  const std::string layer =
+      " x=f32[2x8x9x7/504x1x56x8] w=f32[12x2x3x3/18x1x6x2] y=f32[2x12x5x7/420x1x84x12] "
+      "stride=2x1 pad=1x0:1x2 dilation=1x1 groups=4";
+  EXPECT_EQ(summary(kHeader + kRow), "s a fwd_bias_leaky_relu: fwd" + layer +
+                                         " bias leaky_relu tf32\ns a wgrad: wgrad" + layer +
+                                         " tf32\n");
+}
+
+TEST(Table, StatesAnyEpilogueAndPairs) {
+  const std::vector<Workload> rows = parse_table(
+      "n,c,k,input,filter,passes,expression,flip,k1,epilogue1\n"
+      "1,8,16,9,3,dgrad_scale_residual_f32_dropnan_expression+wgrad_f32,\"fmaxf(v, 1)\",yes\n"
+      "1,8,16,9x9,3,fwd_relu,,,24,bias_residual_gelu\n",
+      "file");
+  ASSERT_EQ(rows.size(), 3);
+  EXPECT_EQ(rows[0].problem.epilogue,
+            (conv::Epilogue{false, true, DataType::kF32, rows[0].problem.x,
+                            conv::Activation::kExpression, false, "fmaxf(v, 1)"}));
+  EXPECT_TRUE(rows[0].problem.window.flip);
+  EXPECT_EQ(rows[1].problem.w.type, DataType::kF32);
+  const conv::SecondConvolution& second = rows[2].problem.second.value();
+  EXPECT_EQ(second.w.shape, (Dims{24, 16, 1, 1}));
+  EXPECT_EQ(second.epilogue.residual, second.y);
+  EXPECT_EQ(second.epilogue.activation, conv::Activation::kGelu);
+}
+
+TEST(Table, ReadsItAsPeopleSaveIt) {
+  const std::string plain = kHeader + kRow;
+  std::string capitals = kHeader;
+  std::ranges::transform(capitals, capitals.begin(), [](char c) { return std::toupper(c); });
+  std::string utf16 = "\xff\xfe";
+  for (const char c : replaced(plain, ",", "\t")) utf16 += {c, '\0'};
+  const std::string quoted = "\"" + replaced(replaced(plain, ",", "\",\""), "\n", "\"\n\"");
+  const std::string titled =
+      "Layers of \"our model, 2 of 3\n\n" + kHeader + ",,,\n# a remark\n" + kRow + "\n\n";
+  for (const std::string& variant :
+       {"\xef\xbb\xbf" + replaced(plain, "\n", "\r\n"), replaced(plain, ",", ";"),
+        replaced(plain, ",", " , "), utf16, capitals + kRow, quoted.substr(0, quoted.size() - 1),
+        titled, replaced(plain, "\n", ",,\n"), plain.substr(0, plain.size() - 1), plain + kHeader,
+        kHeader + replaced(replaced(kRow, ",12,", ",12.0,"), "9x7", "9 \xc3\x97 7"),
+        replaced(replaced(plain, "suite,name,n,c", "c,n,name,suite"), "s,a,2,8", "8,2,a,s")}) {
+    EXPECT_EQ(summary(variant), summary(plain)) << variant;
+  }
+}
+
+TEST(Table, SaysWhatIsWrongAndWhere) {
+  const auto with = [](std::string_view from, std::string_view to) {
+    return replaced(kHeader + kRow, from, to);
+  };
+  expect_refusals(
+      {{"", "file:1: found no header"},
+       {kHeader, "no rows"},
+       {with("stride", "strides"), "file:1: unknown column 'strides' (did you mean 'stride'?)"},
+       {with("dilation", "pad"), "column 'pad' appears twice"},
+       {"n,c,k,input\n1,1,1,1", "column 'filter' is missing"},
+       {with(",12,", ",1.200,"), "file:2: column 'k': expected a whole number"},
+       {with(",12,", ",1,200,"), "has 15 cells, but the header has 14"},
+       {kHeader + kRow.substr(0, 18), "file:2: the row has 8 cells"},
+       {with(",12,", ",,"), "column 'k'"},
+       {with(",3,", ",3x3x3,"), "column 'input': '9x7' has 2 axes"},
+       {with(",3,", ",30,"), "file:2: invalid convolution: w.shape"},
+       {with(",4,", ",3,"), "8 channels don't divide into 3 groups"},
+       {with("tf32", "i8"), "column 'dtype'"},
+       {with("wgrad", "grad"), "column 'passes'"},
+       {with("leaky_relu", "relu_tanh"), "but got 'tanh'"},
+       {with("s,a", "s,\"a"), "file:2: a quoted cell has no closing quote"}},
+      parse_table);
+}
+
+TEST(Table, TheShippedTablesLoad) {
+  EXPECT_EQ(read_table("tools/bench/workloads/conv.csv").size(), 178);
+  EXPECT_EQ(read_table("tools/bench/workloads/awkward.csv").size(), 46);
+  EXPECT_EQ(read_table("tools/bench/workloads/pairs.csv").size(), 5);
+}
+
+}  // namespace
+}  // namespace kiln::tools
