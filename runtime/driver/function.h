@@ -39,6 +39,7 @@ class Function {
 
  private:
   [[nodiscard]] int attribute(CUfunction_attribute which) const;
+  [[nodiscard]] bool plainly_fits(const Geometry& geometry) const;
   void check_axes(std::string_view what, const Dim3& size, const Dim3& most) const;
   void check_cluster(const Geometry& geometry) const;
   [[noreturn]] void explain_refusal(CUresult result, const Geometry& geometry) const;

@@ -9,21 +9,8 @@
 namespace kiln {
 namespace {
 
-enum List : std::uint8_t { kInputs, kWorkspaces, kOutputs, kScalars };
-using Counts = std::array<std::size_t, 4>;
-
-List list_of(const Param& param) {
-  if (param.kind != Param::Kind::kPointer) return kScalars;
-  if (param.role == Role::kInput) return kInputs;
-  return param.role == Role::kWorkspace ? kWorkspaces : kOutputs;
-}
-
-Counts wanted_counts(const KernelSpec& spec) {
-  Counts counts{};
-  for (const Param& param : *spec.params) ++counts[list_of(param)];
-  counts[kWorkspaces] += given_scratch(spec);
-  return counts;
-}
+using Counts = Signature::Counts;
+using enum Signature::List;
 
 std::string describe(const Counts& counts) {
   return fmt::format("{} inputs, {} workspaces, {} outputs and {} scalars", counts[kInputs],
@@ -31,16 +18,16 @@ std::string describe(const Counts& counts) {
 }
 
 std::size_t checked_count(const Program& program, const Lists& lists) {
-  const KernelSpec& spec = program.spec();
+  const Signature& signature = program.signature();
   const Counts given = {lists.inputs.size(), lists.workspaces.size(), lists.outputs.size(),
                         lists.scalars.size()};
-  if (spec.params && given != wanted_counts(spec)) {
+  if (signature.known && given != signature.counts) {
     fail(ErrorCode::kInvalidArgument, "{} takes {}, but {} were given", program.label(),
-         describe(wanted_counts(spec)), describe(given));
+         describe(signature.counts), describe(given));
   }
-  const std::size_t workspaces = spec.workspaces.size() + given_scratch(spec);
+  const std::size_t workspaces = signature.counts[kWorkspaces];
   if (given[kWorkspaces] < workspaces ||
-      (!spec.workspaces.empty() && given[kWorkspaces] > workspaces)) {
+      (given[kWorkspaces] > workspaces && !program.spec().workspaces.empty())) {
     fail(ErrorCode::kInvalidArgument, "{} takes {} workspaces, but {} were given", program.label(),
          workspaces, given[kWorkspaces]);
   }
@@ -77,37 +64,33 @@ ArrangedValues::ArrangedValues(const Program& program, const Lists& lists)
   const std::array pointers = {&lists.inputs, &lists.workspaces, &lists.outputs};
   Counts taken{};
   std::size_t next = 0;
-  const auto take = [&](List list, std::size_t count) {
-    for (; count > 0; --count) {
-      const std::size_t index = taken[list]++;
-      values_[next++] = list == kScalars ? lists.scalars[index] : Value((*pointers[list])[index]);
-    }
+  const auto take = [&](Signature::List list) {
+    const std::size_t index = taken[list]++;
+    values_[next++] = list == kScalars ? lists.scalars[index] : Value((*pointers[list])[index]);
   };
-  const KernelSpec& spec = program.spec();
-  if (spec.params) {
-    for (const Param& param : *spec.params) take(list_of(param), 1);
+  const Signature& signature = program.signature();
+  if (signature.known) {
+    for (const Signature::Slot& slot : signature.slots) take(slot.list);
   } else {
-    take(kInputs, lists.inputs.size());
-    take(kOutputs, lists.outputs.size());
-    take(kWorkspaces, lists.workspaces.size() - given_scratch(spec));
-    take(kScalars, lists.scalars.size());
+    while (taken[kInputs] < lists.inputs.size()) take(kInputs);
+    while (taken[kOutputs] < lists.outputs.size()) take(kOutputs);
+    while (taken[kWorkspaces] + signature.given_scratch < lists.workspaces.size())
+      take(kWorkspaces);
+    while (taken[kScalars] < lists.scalars.size()) take(kScalars);
   }
-  take(kWorkspaces, given_scratch(spec));
+  while (next < values_.size()) take(kWorkspaces);
 }
 
 ArrangedValues::ArrangedValues(const Program& program, Values scalars)
-    : values_((program.spec().params ? program.spec().params->size() : 0) +
-              given_scratch(program.spec())) {
-  const KernelSpec& spec = program.spec();
-  if (!spec.params) return;
-  const std::size_t wanted = wanted_counts(spec)[kScalars];
-  if (scalars.size() != wanted) {
+    : values_(program.signature().slots.size() + program.signature().given_scratch) {
+  const Signature& signature = program.signature();
+  if (signature.known && scalars.size() != signature.counts[kScalars]) {
     fail(ErrorCode::kInvalidArgument, "{} takes {} scalars, but {} were given", program.label(),
-         wanted, scalars.size());
+         signature.counts[kScalars], scalars.size());
   }
   std::size_t next = 0;
-  for (std::size_t i = 0; i < spec.params->size(); ++i) {
-    if (list_of((*spec.params)[i]) == kScalars) values_[i] = scalars[next++];
+  for (std::size_t i = 0; i < signature.slots.size(); ++i) {
+    if (signature.slots[i].list == kScalars) values_[i] = scalars[next++];
   }
 }
 

@@ -13,9 +13,6 @@ namespace kiln {
 // A launch with more parameters than this allocates.
 inline constexpr std::size_t kInlineParams = 128;
 
-// The hidden scratch pointers that the caller supplies, after the parameters.
-std::size_t given_scratch(const KernelSpec& spec);
-
 // Throws unless the binary takes exactly these arguments. The driver would read past them.
 void check_against_binary(const Program& program, const driver::Function& function,
                           std::span<const Argument> arguments);
@@ -33,28 +30,52 @@ class ArrangedValues {
   SmallArray<Value, kInlineParams> values_;
 };
 
-// Values converted to the signature's types, with the hidden pointers added.
+// Values converted to the signature's types, with the hidden pointers added. They must outlive
+// this.
 class TypedArguments {
  public:
-  TypedArguments(const Program& program, Values values);
+  TypedArguments(const Program& program, Values values)
+      : program_(program), values_(values), bits_(total_count()), params_(bits_.size()) {
+    const Signature& signature = program.signature();
+    for (std::size_t i = 0; i < bits_.size() - signature.hidden; ++i) {
+      bits_[i] = static_cast<std::int64_t>(values[i].bits());
+      params_[i] = const_cast<void*>(values[i].data());
+      if (signature.known && !signature.slots[i].takes_as_is(values[i])) convert(i);
+    }
+    if (signature.hidden != 0) add_scratch();
+  }
 
-  [[nodiscard]] std::span<const Argument> arguments() const { return arguments_.view(); }
+  [[nodiscard]] std::size_t size() const { return bits_.size(); }
+  Argument operator[](std::size_t index) const;
   [[nodiscard]] void** params() { return params_.data(); }
   // By parameter, as expressions read them. For a pointer, its address.
   [[nodiscard]] std::span<const std::int64_t> scalars() const { return bits_.view(); }
 
   // The pack's geometry. `grid`, if given, replaces the pack's.
-  [[nodiscard]] Geometry geometry(const Dim3* grid, int sm_count) const;
+  [[nodiscard]] Geometry geometry(const Dim3* grid, int sm_count) const {
+    return program_.geometry_rule().evaluate(grid, scalars(), sm_count);
+  }
+
+  // For a kernel with no signature. Any other was checked against the binary at load.
+  void check_sizes(const driver::Function& function) const;
 
  private:
-  void set(std::size_t index, std::uint64_t bits, std::size_t size, const void* object = nullptr);
-  void convert(std::size_t index, const Param& param, const Value& value);
+  [[nodiscard]] std::size_t total_count() const {
+    const Signature& signature = program_.signature();
+    const std::size_t least = signature.slots.size() + signature.given_scratch;
+    if (signature.known ? values_.size() != least : values_.size() < least) refuse_count();
+    return values_.size() - signature.given_scratch + signature.hidden;
+  }
+  [[noreturn]] void refuse_count() const;
+  void convert(std::size_t index);
+  void add_scratch();
+  void set(std::size_t index, std::uint64_t bits);
   void check_promise(std::size_t index, std::string_view name, std::size_t alignment,
                      bool is_pointer) const;
 
   const Program& program_;
+  Values values_;
   SmallArray<std::int64_t, kInlineParams> bits_;
-  SmallArray<Argument, kInlineParams> arguments_;
   SmallArray<void*, kInlineParams> params_;
 };
 

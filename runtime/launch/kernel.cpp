@@ -11,7 +11,7 @@ namespace {
 
 // The kernel's function for a stream, with that stream's context current.
 struct InContext {
-  InContext(Program& program, Stream stream)
+  [[gnu::always_inline]] InContext(Program& program, Stream stream)
       : scope(stream, program.options().device), function(program.function(scope.context())) {}
 
   driver::ContextScope scope;
@@ -74,8 +74,7 @@ void Kernel::submit(const Geometry* geometry, const Dim3* grid, Values values,
   const TraceRange range(*program.options().nvtx, "launch", program.spec().name);
   TypedArguments arguments(program, values);
   const InContext in(program, stream);
-  // A signature was checked against the binary at load.
-  if (!program.spec().params) check_against_binary(program, in.function, arguments.arguments());
+  if (!program.signature().known) arguments.check_sizes(in.function);
   const Geometry chosen = geometry != nullptr
                               ? *geometry
                               : arguments.geometry(grid, in.function.device().info.sm_count);
@@ -111,7 +110,7 @@ Geometry Kernel::geometry_for_grid(const Dim3& grid, Values scalars, Stream stre
 }
 
 std::vector<std::size_t> Kernel::workspace_sizes(Values scalars, Stream stream) const {
-  const bool needs_grid = given_scratch(spec()) != 0;
+  const bool needs_grid = program_->signature().given_scratch != 0;
   return workspace_sizes(needs_grid ? geometry(scalars, stream) : Geometry{}, scalars, stream);
 }
 

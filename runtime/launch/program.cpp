@@ -15,6 +15,8 @@ Program::Program(std::shared_ptr<Services> services, KernelPack pack, const Kern
     : services_(std::move(services)),
       pack_(std::move(pack)),
       data_(data),
+      signature_(data.spec),
+      geometry_rule_(data),
       label_(fmt::format("kernel '{}'", printable(data.spec.name))),
       fresh_(fresh) {}
 

@@ -9,7 +9,7 @@
 
 #include "driver/function.h"
 #include "launch/services.h"
-#include "store/pack_data.h"
+#include "launch/signature.h"
 
 namespace kiln {
 
@@ -37,6 +37,8 @@ class Program {
   [[nodiscard]] const KernelPack& pack() const { return pack_; }
   [[nodiscard]] const KernelData& data() const { return data_; }
   [[nodiscard]] const KernelSpec& spec() const { return data_.spec; }
+  [[nodiscard]] const GeometryRule& geometry_rule() const { return geometry_rule_; }
+  [[nodiscard]] const Signature& signature() const { return signature_; }
   // "kernel 'saxpy'".
   [[nodiscard]] const std::string& label() const { return label_; }
 
@@ -63,6 +65,8 @@ class Program {
   std::shared_ptr<Services> services_;
   KernelPack pack_;
   const KernelData& data_;
+  Signature signature_;
+  GeometryRule geometry_rule_;
   std::string label_;
   bool fresh_;
   std::vector<std::pair<Arch, CompiledKernel>> code_;

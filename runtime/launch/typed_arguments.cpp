@@ -1,4 +1,4 @@
-#include <algorithm>
+#include <fmt/ranges.h>
 
 #include "base/fail.h"
 #include "launch/arguments.h"
@@ -32,29 +32,6 @@ std::string describe(const Param& param) {
   return fmt::format("{}{}", to_string(param.type), param.kind == Param::Kind::kPointer ? "*" : "");
 }
 
-[[noreturn]] void refuse_count(const Program& program, std::size_t given) {
-  const KernelSpec& spec = program.spec();
-  std::string names;
-  std::size_t count = 0;
-  const auto add = [&](std::string_view name) {
-    names += fmt::format("{}{}", count++ == 0 ? "" : ", ", name);
-  };
-  for (const Param& param : spec.params.value_or(std::vector<Param>{})) add(param.name);
-  for (std::size_t i = 0; i < given_scratch(spec); ++i) add("scratch");
-  fail(ErrorCode::kInvalidArgument, "{} takes {} arguments ({}), but {} were given",
-       program.label(), count, names, given);
-}
-
-// The parameters and all hidden pointers.
-std::size_t total_count(const Program& program, std::size_t given) {
-  const KernelSpec& spec = program.spec();
-  const std::size_t scratch = given_scratch(spec);
-  if (spec.params ? given != spec.params->size() + scratch : given < scratch) {
-    refuse_count(program, given);
-  }
-  return given - scratch + spec.scratch.size();
-}
-
 // A CUdeviceptr is a u64, and NULL an integer zero.
 bool is_address(const Value& value) {
   if (value.kind() != Kind::kNumber) return value.kind() == Kind::kPointer;
@@ -63,46 +40,52 @@ bool is_address(const Value& value) {
 
 }  // namespace
 
-std::size_t given_scratch(const KernelSpec& spec) {
-  return std::ranges::count_if(spec.scratch, [](const Scratch& each) { return each.bytes != 0; });
+void TypedArguments::refuse_count() const {
+  const Signature& signature = program_.signature();
+  std::vector<std::string_view> names;
+  for (std::size_t i = 0; i < signature.slots.size(); ++i) {
+    names.emplace_back((*program_.spec().params)[i].name);
+  }
+  names.resize(names.size() + signature.given_scratch, "scratch");
+  fail(ErrorCode::kInvalidArgument, "{} takes {} arguments ({}), but {} were given",
+       program_.label(), names.size(), fmt::join(names, ", "), values_.size());
 }
 
-TypedArguments::TypedArguments(const Program& program, Values values)
-    : program_(program),
-      bits_(total_count(program, values.size())),
-      arguments_(bits_.size()),
-      params_(bits_.size()) {
-  const KernelSpec& spec = program.spec();
-  const std::size_t visible = bits_.size() - spec.scratch.size();
-  for (std::size_t i = 0; i < visible; ++i) {
-    const Value& value = values[i];
-    if (spec.params) {
-      convert(i, (*spec.params)[i], value);
-    } else {
-      set(i, value.bits(), value.size(), value.data());
-    }
-  }
-  std::size_t next = visible;
-  for (std::size_t i = visible; i < bits_.size(); ++i) {
-    const Scratch& scratch = spec.scratch[i - visible];
-    const Value value = scratch.bytes == 0 ? Value() : values[next++];
+Argument TypedArguments::operator[](std::size_t index) const {
+  const auto& params = program_.spec().params;
+  if (index >= size() - program_.signature().hidden) return {params_[index], sizeof(DevicePtr)};
+  return {params_[index], params ? size_of((*params)[index]) : values_[index].size()};
+}
+
+void TypedArguments::check_sizes(const driver::Function& function) const {
+  SmallArray<Argument, kInlineParams> arguments(size());
+  for (std::size_t i = 0; i < size(); ++i) arguments[i] = (*this)[i];
+  check_against_binary(program_, function, arguments.view());
+}
+
+void TypedArguments::set(std::size_t index, std::uint64_t bits) {
+  bits_[index] = static_cast<std::int64_t>(bits);
+  params_[index] = &bits_[index];
+}
+
+void TypedArguments::add_scratch() {
+  std::size_t index = size() - program_.signature().hidden;
+  std::size_t next = index;
+  for (const Scratch& scratch : program_.spec().scratch) {
+    const Value value = scratch.bytes == 0 ? Value() : values_[next++];
     if (!is_address(value)) {
       fail(ErrorCode::kInvalidArgument, "{} takes a pointer for its scratch, but {} was given",
-           program.label(), describe(value));
+           program_.label(), describe(value));
     }
-    set(i, value.bits(), sizeof(DevicePtr));
-    if (scratch.alignment > 1) check_promise(i, "scratch", scratch.alignment, true);
+    set(index, value.bits());
+    if (scratch.alignment > 1) check_promise(index, "scratch", scratch.alignment, true);
+    ++index;
   }
 }
 
-inline void TypedArguments::set(std::size_t index, std::uint64_t bits, std::size_t size,
-                                const void* object) {
-  bits_[index] = static_cast<std::int64_t>(bits);
-  arguments_[index] = {object != nullptr ? object : &bits_[index], size};
-  params_[index] = const_cast<void*>(arguments_[index].data);
-}
-
-inline void TypedArguments::convert(std::size_t index, const Param& param, const Value& value) {
+void TypedArguments::convert(std::size_t index) {
+  const Param& param = (*program_.spec().params)[index];
+  const Value& value = values_[index];
   const bool is_pointer = param.kind == Param::Kind::kPointer;
   const bool is_scalar = param.kind == Param::Kind::kScalar;
   const std::size_t size = size_of(param);
@@ -110,7 +93,7 @@ inline void TypedArguments::convert(std::size_t index, const Param& param, const
   if (is_pointer) {
     if (is_address(value)) bits = value.bits();
   } else if (value.kind() == Kind::kBytes) {
-    if (value.size() == size && !is_scalar) return set(index, 0, size, value.data());
+    if (value.size() == size && !is_scalar) return;
     if (value.size() == size) bits = load_number(value.data(), param.type);  // such as a __half
   } else if (is_scalar && value.kind() == Kind::kNumber) {
     bits = value.type() == param.type ? value.bits()
@@ -120,7 +103,7 @@ inline void TypedArguments::convert(std::size_t index, const Param& param, const
     fail(ErrorCode::kInvalidArgument, "argument '{}' of {} is {}, but {} was given", param.name,
          program_.label(), describe(param), describe(value));
   }
-  set(index, *bits, size);
+  set(index, *bits);
   if (param.alignment > 1) check_promise(index, param.name, param.alignment, is_pointer);
 }
 
@@ -132,36 +115,6 @@ void TypedArguments::check_promise(std::size_t index, std::string_view name, std
        "argument '{}' of {} is {}, but the kernel was promised a multiple of {}", name,
        program_.label(), is_pointer ? fmt::format("{:#x}", value) : std::to_string(value),
        alignment);
-}
-
-Geometry TypedArguments::geometry(const Dim3* grid, int sm_count) const {
-  const KernelSpec& spec = program_.spec();
-  const KernelExpressions& expressions = program_.data().expressions;
-  if (!expressions.block || (grid == nullptr && !expressions.grid)) {
-    fail(ErrorCode::kInvalidArgument, "{} has no {} of its own: the caller must give one",
-         program_.label(), expressions.block ? "grid" : "geometry");
-  }
-  const auto evaluate = [&](const Expression3& axes) {
-    return Dim3{axes[0].evaluate(scalars(), sm_count), axes[1].evaluate(scalars(), sm_count),
-                axes[2].evaluate(scalars(), sm_count)};
-  };
-  try {
-    Geometry result{.grid = grid != nullptr ? *grid : evaluate(*expressions.grid),
-                    .block = evaluate(*expressions.block),
-                    .shared = expressions.shared.evaluate(scalars(), sm_count),
-                    .cluster = evaluate(expressions.cluster),
-                    .cooperative = spec.cooperative,
-                    .dependent = spec.dependent};
-    if (spec.grid_in_clusters &&
-        (__builtin_mul_overflow(result.grid.x, result.cluster.x, &result.grid.x) ||
-         __builtin_mul_overflow(result.grid.y, result.cluster.y, &result.grid.y) ||
-         __builtin_mul_overflow(result.grid.z, result.cluster.z, &result.grid.z))) {
-      fail(ErrorCode::kInvalidArgument, "the grid times the cluster overflows");
-    }
-    return result;
-  } catch (const Error& error) {
-    fail(error.code(), "can't find the geometry of {}: {}", program_.label(), error.what());
-  }
 }
 
 }  // namespace kiln

@@ -66,6 +66,9 @@ int last_register_cap();
 // Whether this thread is inside a driver call.
 bool in_call();
 
+// NVTX ranges: each name as it opens, and "end" as one closes. For one thread at a time.
+std::vector<std::string> profiler_ranges();
+
 // Live handles, such as "2 modules, 1 streams". Empty if there are none. Contexts aren't counted.
 std::string live_handles();
 std::size_t live_modules();

@@ -106,16 +106,20 @@ void run() {
   };
   std::vector<Way> ways = {
       {"cuLaunchKernel", 0, batch_of(bare)},
+      {"the same, after Kiln's driver queries", 0, batch_of([&] {
+         const driver::ContextScope queried(stream, 0);
+         if (!driver::captures(stream)) bare();
+       })},
       {"held kernel", 0, batch_of([&] { saxpy->launch(stream, x, y, a, n); })},
       {"held kernel, lists", 0, batch_of([&] { saxpy->launch({{x}, {}, {y}, {a, n}}, stream); })},
       {"look-up by name", 0,
        batch_of([&] { manager.get(pack, "saxpy")->launch(stream, x, y, a, n); })},
-      {"cuLaunchKernel between two waits", 4, batch_of([&] {
+      {"cuLaunchKernel between two waits", 5, batch_of([&] {
          cuda.stream_synchronize(stream);
          bare();
          cuda.stream_synchronize(stream);
        })},
-      {"KILN_DEBUG=1", 4, batch_of([&] { checked->launch(stream, x, y, a, n); })}};
+      {"KILN_DEBUG=1", 5, batch_of([&] { checked->launch(stream, x, y, a, n); })}};
 
   std::array<std::byte, 448> block{};
   const std::array arguments = {Argument{block.data(), block.size()}};
@@ -125,14 +129,14 @@ void run() {
                                Binding{0, 0, 256, 0, &map}, Binding{0, 0, 384}};
   if (manager.device().arch.major >= 9) {
     std::memcpy(&block[384], &x, sizeof(x));
-    ways.push_back({"cuLaunchKernel, 448-byte struct", 6,
+    ways.push_back({"cuLaunchKernel, 448-byte struct", 7,
                     batch_of([&, function = with_maps->function(stream)] {
                       void* params = block.data();
                       driver::check(
                           cuda.launch(function, 1, 1, 1, 1, 1, 1, 0, stream, &params, nullptr),
                           "launch");
                     })});
-    ways.push_back({"declared buffers, three tensor maps", 6, batch_of([&] {
+    ways.push_back({"declared buffers, three tensor maps", 7, batch_of([&] {
                       with_maps->launch({{}, arguments, buffers, {&x, 1}, bindings}, stream);
                     })});
   }

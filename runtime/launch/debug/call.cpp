@@ -19,7 +19,7 @@ Call::Call(const Launch& launch) : geometry(launch.geometry) {
 Call::Call(const Program& program, const Geometry& chosen, const TypedArguments& arguments,
            Values values, int sm_count)
     : geometry(chosen) {
-  for (const Argument& argument : arguments.arguments()) add_argument(argument);
+  for (std::size_t i = 0; i < arguments.size(); ++i) add_argument(arguments[i]);
   const KernelSpec& spec = program.spec();
   const std::size_t visible = arguments_.size() - spec.scratch.size();
   for (std::size_t i = 0; i < visible; ++i) {

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "base/trace.h"
 #include "runtime/harness.h"
 #include "support/fake_driver.h"
 
@@ -54,6 +55,21 @@ TEST(Startup, AFailureToStartOrToQueryIsNotRemembered) {
       EXPECT_ERROR(DeviceInfo::query(0), kOutOfMemory, "can't", "device");
     }
     EXPECT_EQ(DeviceInfo::query(0), DeviceInfo::named("h100"));
+  });
+}
+
+TEST(Startup, AProfilerSeesRangesOnlyWhenAsked) {
+  if (!TraceRange::available()) GTEST_SKIP() << "built without NVTX";
+  EXPECT_IN_CHILD([] {
+    setenv("NVTX_INJECTION64_PATH", driver_info()->path.c_str(), 1);
+    for (const bool nvtx : {false, true}) {
+      ManagerOptions chosen = options();
+      chosen.nvtx = nvtx;
+      KernelManager(chosen).get(test_pack(), "spin")->launch(nullptr, 0);
+    }
+    EXPECT_EQ(fake::profiler_ranges(),
+              (std::vector<std::string>{"kiln compile spin", "end", "kiln launch spin",
+                                        "kiln load spin", "end", "end"}));
   });
 }
 

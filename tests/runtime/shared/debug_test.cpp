@@ -215,10 +215,21 @@ TEST_F(Reproducer, IsWrittenThoughTheContextIsBroken) {
   EXPECT_IN_CHILD([this] {
     const fs::path folder = dump("illegal_address", DebugMode::kOn);
     EXPECT_EQ(saved(folder / "region-0.bin"), ramp(kSize, 0));
-    EXPECT_EQ(KernelPack::open(folder / "pack").names(),
-              std::vector<std::string>{"illegal_address"});
+    ASSERT_EQ(KILN_DRIVER_FUNCTION(cuDevicePrimaryCtxReset, 11000)(0), CUDA_SUCCESS);
+    EXPECT_ERROR(debug::replay(folder), kKernelFailed, "CUDA_ERROR_ILLEGAL_ADDRESS");
     fs::remove_all(folder.parent_path().parent_path());
   });
+}
+
+TEST_F(Debug, BuildsCarryLineInformation) {
+  const auto names_the_source = [](DebugMode mode) {
+    KernelManager manager(options(mode));
+    const auto image = manager.compile(faulty_pack(), "correct", manager.device().arch).image;
+    return image->find(".debug_line") != std::string::npos &&
+           image->find("faulty.cu") != std::string::npos;
+  };
+  EXPECT_TRUE(names_the_source(DebugMode::kOn));
+  EXPECT_FALSE(names_the_source(DebugMode::kOff));
 }
 
 }  // namespace
