@@ -29,6 +29,6 @@ for kind in "${kinds[@]}"; do
   # Unoptimised, since the build takes far longer than the tests.
   cmake -S . -B "build/$kind" -G Ninja -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$flags" \
     -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" >/dev/null
-  "${wrap[@]}" cmake --build "build/$kind" --parallel "$jobs" --target host_tests
+  "${wrap[@]}" cmake --build "build/$kind" --parallel "$jobs"
   "${wrap[@]}" ctest --test-dir "build/$kind" -L host -j "$jobs" --output-on-failure --no-tests=error "$@"
 done
