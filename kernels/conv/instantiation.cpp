@@ -136,7 +136,7 @@ KernelPack make_pack(std::string text, std::vector<KernelSpec> kernels) {
   Source source{.text = std::move(text),
                 .name = "convolution.cu",
                 .options = {"-std=c++20", "--minimal",
-                            "--ptxas-options=--warn-on-spills,--warn-on-local-memory-usage"}};
+                            "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"}};
   add_included(source.text, source.headers);
   return KernelPack::from_source(std::move(source), std::move(kernels));
 }

@@ -37,7 +37,7 @@ double estimate_us(const Request& request, const Tiling& tiling, const Work& wor
   const bool hidden = tiling.pingpong || tiling.resident > 1;
   const double each =
       hidden ? std::max(loop, (loop + epilogue + split) / 2) : loop + epilogue + split;
-  const double chip = (tiles_per_sm - 1) * each + loop + epilogue + split;
+  const double chip = (tiles_per_sm - 1) * (each + split) + loop + epilogue + split;
   const double start = (tiling.resident > 1 ? 1.3 : 1.7) + (tiling.cluster() > 1 ? 0.1 : 0);
   return start + overlapped(chip / kClocksPerUs, request.bytes_moved() / 2.9e6);
 }

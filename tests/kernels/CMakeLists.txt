@@ -1,0 +1,2 @@
+kiln_add_test(kernels_test SOURCES gather_test.cpp selection_test.cpp compile_test.cpp)
+kiln_add_test(plan_test SOURCES plan_test.cpp find_test.cpp LIBRARIES kiln_fake_driver)

@@ -1,0 +1,114 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+
+#include "kernels/layers.h"
+
+// Every family of kernels goes through the real NVRTC. Spills, local memory and serialised or
+// re-fenced wgmma compile, but are reported, so each log must be empty.
+namespace kiln::conv::testing {
+namespace {
+
+struct Case {
+  Layer layer;
+  std::string algorithm;
+  std::string feature;  // a part of the configuration's name
+  bool runtime_shapes = false;
+};
+
+void expect_clean(std::string_view device_name, const std::vector<Case>& cases) {
+  KernelManager manager({.cache_dir = "off"});
+  std::vector<std::pair<std::string, std::shared_future<CompiledKernel>>> compiles;
+  for (const Case& c : cases) {
+    PlanOptions options = on(device_name, c.algorithm);
+    options.runtime_shapes = c.runtime_shapes;
+    const std::vector<Candidate> ranked = rank(c.layer, *options.device, options);
+    const auto found = std::ranges::find_if(ranked, [&](const Candidate& candidate) {
+      return candidate.name.find(c.feature) != std::string::npos;
+    });
+    ASSERT_NE(found, ranked.end()) << c.algorithm << " has no " << c.feature;
+    options.algorithm = found->name;
+    for (const KernelRef& kernel : Plan(manager, c.layer, options).kernels()) {
+      compiles.emplace_back(describe(validated(c.layer)) + " as " + found->name,
+                            manager.compile_async(kernel.pack, kernel.name, options.device->arch));
+    }
+  }
+  ASSERT_GE(compiles.size(), cases.size());
+  for (const auto& [what, compile] : compiles) EXPECT_EQ(compile.get().log, "") << what;
+}
+
+const Epilogue kBiasRelu{.bias = true, .activation = Activation::kRelu};
+const Layer kLarge{.x = {64, 128, 28, 28}, .epilogue = kBiasRelu};
+const Layer kSmall{
+    .type = DataType::kBF16, .x = {1, 512, 7, 7}, .w = {512, 512, 3, 3}, .epilogue = kBiasRelu};
+const Layer kStridedData{.pass = Pass::kBackwardData, .window = {.stride = {2}, .pad_low = {1}}};
+const Layer kFilter{.pass = Pass::kBackwardFilter, .x = {64, 128, 28, 28}};
+const Layer kTf32Data{
+    .pass = Pass::kBackwardData, .type = DataType::kF32, .math = MathMode::kAllowTf32};
+const Layer kLine{.x = {2, 32, 4000},
+                  .w = {64, 32, 7},
+                  .epilogue = {.scale = true, .activation = Activation::kGelu}};
+const Layer kVolume{.x = {1, 48, 9, 21, 17}, .w = {35, 48, 3, 3, 3}};
+const Layer kChannelsFirst{.layout = Layout::kChannelsFirst};
+
+TEST(Compile, Halo) {
+  expect_clean("h100", {{kLarge, "halo", "pingpong"},
+                        {kLarge, "halo", "share_rows"},
+                        {kSmall, "halo", "split"},
+                        {kTf32Data, "halo"},
+                        {kLine, "halo"},
+                        {kVolume, "halo"},
+                        {kLarge, "halo", "", true}});
+}
+
+TEST(Compile, Im2col) {
+  Layer residual = kLarge;
+  residual.epilogue.residual = static_cast<Problem>(kLarge).y;
+  expect_clean("h100", {{kLarge, "im2col", "pingpong"},
+                        {kLarge, "im2col", "share_columns"},
+                        {kSmall, "im2col", "split"},
+                        {kStridedData, "im2col"},
+                        {residual, "im2col"},
+                        {kLine, "im2col"},
+                        {kVolume, "im2col"},
+                        {kLarge, "im2col", "", true}});
+}
+
+TEST(Compile, FilterAndBiasGradients) {
+  const Layer bias{.pass = Pass::kBackwardBias, .x = {64, 128, 28, 28}};
+  expect_clean("h100", {{kFilter, "wgrad", "sliced"},
+                        {kFilter, "wgrad", "split"},
+                        {kFilter, "wgrad", "", true},
+                        {bias, "bias_sum", "sliced"}});
+}
+
+TEST(Compile, Mma) {
+  expect_clean("sm_80", {{kLarge, "mma"},
+                         {kStridedData, "mma"},
+                         {kFilter, "mma"},
+                         {kTf32Data, "mma"},
+                         {kChannelsFirst, "mma"}});
+  expect_clean("sm_120", {{kSmall, "mma"}, {kLarge, "mma", "", true}});
+}
+
+TEST(Compile, FmaAndDirect) {
+  const Layer doubles{
+      .type = DataType::kF64,
+      .epilogue = {.activation = Activation::kExpression, .expression = "v * coefficient + 1"}};
+  expect_clean("sm_75", {{kSmall, "fma"}, {kSmall, "direct"}, {kFilter, "direct"}});
+  expect_clean("sm_86", {{Layer{.type = DataType::kF32}, "fma"},
+                         {doubles, "fma"},
+                         {kStridedData, "direct", "", true}});
+}
+
+TEST(Compile, ABadExpressionComesBackWithTheCompilersWords) {
+  KernelManager manager({.cache_dir = "off"});
+  const Layer layer{
+      .epilogue = {.activation = Activation::kExpression, .expression = "softplus(v)"}};
+  const KernelRef kernel = Plan(manager, layer, on("sm_80", "direct")).kernels().at(0);
+  EXPECT_THAT(error_of([&] { manager.compile(kernel.pack, kernel.name, Arch::parse("sm_80")); }),
+              ::testing::HasSubstr("\"softplus\" is undefined"));
+}
+
+}  // namespace
+}  // namespace kiln::conv::testing

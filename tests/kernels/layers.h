@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+
+#include "kiln/conv.h"
+#include "kiln/error.h"
+
+namespace kiln::conv::testing {
+
+// A convolution in few words. The default is a 3x3 layer of a ResNet.
+struct Layer {
+  Pass pass = Pass::kForward;
+  DataType type = DataType::kF16;
+  Dims x{8, 128, 28, 20};
+  Dims w{256, 128, 3, 3};
+  Window window{.pad_low = {1}};
+  Layout layout = Layout::kChannelsLast;
+  Epilogue epilogue;
+  MathMode math = MathMode::kStrict;
+
+  operator Problem() const {
+    return {.pass = pass,
+            .x = Tensor::packed(type, x, layout),
+            .w = Tensor::packed(type, w, layout),
+            .y = Tensor::packed(type, output_shape(x, w, window), layout),
+            .window = window,
+            .epilogue = epilogue,
+            .math = math};
+  }
+};
+
+inline PlanOptions on(std::string_view device, std::string algorithm = {}) {
+  return {.algorithm = std::move(algorithm), .device = DeviceInfo::named(device)};
+}
+
+template <class Call>
+std::string error_of(Call call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+}  // namespace kiln::conv::testing

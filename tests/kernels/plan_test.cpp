@@ -1,0 +1,146 @@
+#include <gmock/gmock.h>
+
+#include "kernels/rig.h"
+
+namespace kiln::conv::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using PlanTest = OnFakeGpu;
+
+const ManagerOptions kUncached{.cache_dir = "off"};
+
+Sizes sizes_of(const Problem& problem) { return {problem.x, problem.y}; }
+
+TEST_F(PlanTest, RunsOnEveryArchitecture) {
+  for (const char* arch : {"sm_90", "sm_75", "sm_86", "sm_89", "sm_120"}) {
+    const int device = fake::ordinal(arch);
+    KernelManager manager({.cache_dir = "off", .device = device});
+    const OwnedStream stream(device);
+    const DeviceBuffer own(3 * kRoom, stream);
+    const Plan plan(manager, kTiny);
+    plan.execute(
+        Operands{}.set(kX, own.get()).set(kW, own.get() + kRoom).set(kY, own.get() + 2 * kRoom),
+        stream);
+    synchronize(stream);
+    EXPECT_EQ(fake::launches().back().device, device) << arch;
+    EXPECT_EQ(DevicePtr(last_params().out), own.get() + 2 * kRoom) << arch;
+  }
+}
+
+TEST_F(PlanTest, PlanningCompilesNothingAndScalarsNeverDo) {
+  KernelManager manager(kUncached);
+  const Plan plan(manager, kTiny);
+  EXPECT_EQ(manager.statistics().compiles, 0U);
+  plan.execute(operands(), nullptr);
+  plan.execute(operands(), nullptr, {.scalars = {.alpha = 0.1, .beta = 3}});
+  synchronize(nullptr);
+  EXPECT_EQ(manager.statistics().compiles, 1U);
+  EXPECT_EQ(last_params().scalars.alpha, 0.1);
+  EXPECT_EQ(last_params().scalars.beta, 3);
+  EXPECT_EQ(last_params().z, last_params().out);
+}
+
+TEST_F(PlanTest, BadOperandsAreNamedAndNothingIsLaunched) {
+  KernelManager manager(kUncached);
+  const Plan plan(manager,
+                  Layer{.pass = Pass::kBackwardFilter, .x = {64, 16, 20, 20}, .w = kTiny.w},
+                  {.algorithm = "mma"});
+  ASSERT_GT(plan.workspace_size(), 0U);
+  const auto run = [&](const Operands& given) {
+    return error_of([&] { plan.execute(given, nullptr); });
+  };
+  EXPECT_THAT(run(Operands{}.set(kX, slot(0)).set(kDy, slot(1))), HasSubstr("needs operand dw"));
+  EXPECT_THAT(run(Operands{}.set(kX, nullptr).set(kDy, slot(1)).set(kDw, slot(2))),
+              HasSubstr("x is null"));
+  EXPECT_THAT(run(operands(1)), HasSubstr("where no f16 can start"));
+  EXPECT_THAT(run(operands().workspace(slot(3), 7)),
+              HasSubstr(std::to_string(plan.workspace_size()) + " bytes of workspace, but got 7"));
+  EXPECT_EQ(fake::calls("cuLaunchKernel") + fake::calls("cuLaunchKernelEx"), 0U);
+}
+
+TEST_F(PlanTest, AMisalignedPointerTakesAnotherKernelAndNoMoreWorkspace) {
+  KernelManager manager(kUncached);
+  const Plan plan(manager, kTiny, {.algorithm = "halo"});
+  ASSERT_EQ(plan.workspace_size(), 0U);
+  plan.execute(operands(2).workspace(nullptr, 0), nullptr);
+  synchronize(nullptr);
+  EXPECT_THAT(fake::launches().back().symbol, HasSubstr("mma"));
+  EXPECT_EQ(DevicePtr(last_params().x), slot(0) + 2);
+}
+
+TEST_F(PlanTest, ChangingSizesShareOneKernel) {
+  KernelManager manager(kUncached);
+  const Plan plan(manager, kTiny, {.runtime_shapes = true});
+  for (std::int64_t side = 3; side < 40; ++side) {
+    const Sizes sizes = sizes_of(Layer{.x = {side % 5 + 1, 16, side, 44 - side}, .w = kTiny.w});
+    plan.execute(operands(), nullptr, {.sizes = &sizes});
+    synchronize(nullptr);
+    EXPECT_EQ(last_params().extents.x[1], side);
+  }
+  EXPECT_EQ(manager.statistics().compiles, 1U);
+
+  const Sizes wider = sizes_of(Layer{.x = {2, 32, 6, 5}, .w = {24, 32, 3, 3}});
+  EXPECT_THAT(error_of([&] { plan.execute(operands(), nullptr, {.sizes = &wider}); }),
+              HasSubstr("came as f16 2x32x6x5"));
+}
+
+TEST_F(PlanTest, AnEmptyBatchLaunchesOnlyToClearAGradient) {
+  KernelManager manager(kUncached);
+  const Operands empty = Operands{}.set(kX, nullptr).set(kW, slot(1)).set(kY, nullptr);
+  Plan(manager, Layer{.x = {0, 16, 6, 5}, .w = kTiny.w}).execute(empty, nullptr);
+  EXPECT_EQ(manager.statistics().compiles, 0U);
+  Plan(manager, Layer{.pass = Pass::kBackwardFilter, .x = {0, 16, 6, 5}, .w = kTiny.w})
+      .execute(empty, nullptr);
+  synchronize(nullptr);
+  EXPECT_EQ(DevicePtr(last_params().out), slot(1));
+}
+
+TEST_F(PlanTest, APairMeetsInTheWorkspace) {
+  KernelManager manager(kUncached);
+  Problem pair = kTiny;
+  const Problem next = Layer{.x = pair.y.shape, .w = {8, 24, 1, 1}, .window = {}};
+  pair.second = {.w = next.w, .y = next.y};
+  const Plan plan(manager, pair, {.algorithm = "direct"});
+  EXPECT_GE(plan.workspace_size(), static_cast<std::size_t>(pair.y.span_bytes()));
+  plan.execute(operands().set(kW1, slot(1)), nullptr);
+  synchronize(nullptr);
+  ASSERT_EQ(fake::launches().size(), 2U);
+  EXPECT_EQ(DevicePtr(fake::launches()[0].param<device::Params>(0).out), slot(3));
+  EXPECT_EQ(DevicePtr(last_params().x), slot(3));
+  EXPECT_THAT(error_of([&] { Plan(manager, pair, {.workspace_limit = 0}); }),
+              HasSubstr("the tensor between them"));
+}
+
+TEST_F(PlanTest, OutlivesItsManager) {
+  std::optional<Plan> plan;
+  {
+    KernelManager manager(kUncached);
+    plan.emplace(manager, kTiny, PlanOptions{.algorithm = "direct"});
+  }
+  plan->execute(operands(), nullptr);
+  synchronize(nullptr);
+  EXPECT_EQ(fake::launches().size(), 1U);
+  plan.reset();
+  EXPECT_EQ(fake::live_modules(), 0U);
+}
+
+TEST_F(PlanTest, ASeenProblemIsNotPlannedAgainButAnotherIs) {
+  KernelManager manager(kUncached);
+  const Plan plan(manager, kTiny);
+  EXPECT_EQ(&Plan(manager, kTiny).problem(), &plan.problem());
+  EXPECT_NE(&Plan(manager, kTiny, {.deterministic = true}).problem(), &plan.problem());
+  Layer flipped = kTiny;
+  flipped.window.flip = true;
+  EXPECT_TRUE(Plan(manager, flipped).problem().window.flip);
+}
+
+TEST_F(PlanTest, APlanForHopperSaysSoOnAnotherGpu) {
+  KernelManager manager(kUncached);
+  const KernelRef kernel = Plan(manager, kTiny, on("h100", "halo")).kernels().at(0);
+  EXPECT_THAT(error_of([&] { manager.compile(kernel.pack, kernel.name, Arch::parse("sm_86")); }),
+              HasSubstr("made for a Hopper GPU"));
+}
+
+}  // namespace
+}  // namespace kiln::conv::testing

@@ -1,0 +1,169 @@
+#include "conv/selection.h"
+
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "kernels/layers.h"
+
+namespace kiln::conv::testing {
+namespace {
+
+using ::testing::HasSubstr;
+
+std::string refusal(const Problem& problem, std::string_view device, std::string_view algorithm,
+                    const PlanOptions& options = {}) {
+  for (const AlgorithmInfo& info : list_algorithms(problem, DeviceInfo::named(device), options)) {
+    if (info.name == algorithm) return info.refusal;
+  }
+  return "not listed";
+}
+
+std::string best(const Problem& problem, std::string_view device) {
+  return rank(problem, DeviceInfo::named(device)).front().algorithm;
+}
+
+std::vector<Problem> varied_problems() {
+  std::vector<Problem> problems;
+  for (const Pass pass :
+       {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter, Pass::kBackwardBias}) {
+    for (const Layer& layer : {
+             Layer{},
+             Layer{.x = {1, 512, 7, 7}, .w = {512, 512, 3, 3}},
+             Layer{.x = {3, 72, 19, 41},
+                   .w = {40, 72, 5, 2},
+                   .window = {.stride = {1, 3}, .pad_low = {2, 0}, .dilation = {2, 1}}},
+             Layer{.type = DataType::kBF16, .x = {2, 32, 1000}, .w = {96, 32, 7}},
+             Layer{.x = {1, 16, 9, 21, 17}, .w = {64, 16, 3, 3, 3}},
+             Layer{.x = {5, 64, 1, 1}, .w = {64, 64, 1, 1}, .window = {}},
+             Layer{.type = DataType::kF32, .math = MathMode::kAllowTf32},
+             Layer{.type = DataType::kF64,
+                   .x = {2, 6, 9, 5},
+                   .w = {9, 2, 3, 3},
+                   .window = {.groups = 3},
+                   .layout = Layout::kChannelsFirst},
+             Layer{.x = {0, 128, 28, 20}},
+         }) {
+      problems.push_back(layer);
+      problems.back().pass = pass;
+    }
+  }
+  return problems;
+}
+
+TEST(Selection, EachGpuGetsItsOwnKernels) {
+  EXPECT_THAT(best(Layer{}, "sm_90a"), ::testing::AnyOf("halo", "im2col"));
+  EXPECT_EQ(best(Layer{.pass = Pass::kBackwardFilter}, "sm_90a"), "wgrad");
+  for (const char* device : {"sm_80", "sm_86", "sm_89", "sm_120"})
+    EXPECT_EQ(best(Layer{}, device), "mma") << device;
+  EXPECT_EQ(best(Layer{}, "sm_75"), "fma");
+}
+
+TEST(Selection, Tf32IsUsedOnlyWhenAllowed) {
+  const DeviceInfo h100 = DeviceInfo::named("h100");
+  for (const Candidate& candidate : rank(Layer{.type = DataType::kF32}, h100)) {
+    EXPECT_THAT(candidate.algorithm, ::testing::AnyOf("fma", "direct"));
+    EXPECT_EQ(candidate.math, MathMode::kStrict);
+  }
+  EXPECT_EQ(rank(Layer{.type = DataType::kF32, .math = MathMode::kAllowTf32}, h100)[0].math,
+            MathMode::kAllowTf32);
+}
+
+TEST(Selection, SaysWhyAnAlgorithmIsTurnedDown) {
+  EXPECT_EQ(refusal(Layer{}, "h100", "halo"), "");
+  EXPECT_THAT(refusal(Layer{}, "sm_80", "halo"), HasSubstr("needs sm_90a, not sm_80"));
+  EXPECT_THAT(refusal(Layer{.window = {.stride = {2}}}, "h100", "halo"),
+              HasSubstr("stride 1, not 2"));
+  EXPECT_THAT(refusal(Layer{.window = {.stride = {9}}}, "h100", "im2col"),
+              HasSubstr("up to 8, not 9"));
+  EXPECT_THAT(refusal(Layer{.window = {.pad_low = {140}, .dilation = {140}}}, "h100", "im2col"),
+              HasSubstr("-140"));
+  EXPECT_THAT(refusal(Layer{.layout = Layout::kChannelsFirst}, "h100", "im2col"),
+              HasSubstr("channel stride is 560"));
+  EXPECT_THAT(refusal(Layer{.x = {8, 3, 28, 20}, .w = {64, 3, 3, 3}}, "h100", "im2col"),
+              HasSubstr("x has one of 6"));
+  const Layer tf32{
+      .pass = Pass::kBackwardData, .type = DataType::kF32, .math = MathMode::kAllowTf32};
+  EXPECT_EQ(refusal(tf32, "h100", "im2col"), "");
+  EXPECT_THAT(refusal(tf32, "h100", "im2col", {.workspace_limit = 100}),
+              HasSubstr("the limit is 100"));
+}
+
+TEST(Selection, ForcesByAlgorithmOrByConfiguration) {
+  const DeviceInfo h100 = DeviceInfo::named("h100");
+  const std::vector<Candidate> mma = rank(Layer{}, h100, {.algorithm = "mma"});
+  EXPECT_THAT(mma, ::testing::Each(::testing::Field(&Candidate::algorithm, "mma")));
+  const std::vector<Candidate> one = rank(Layer{}, h100, {.algorithm = mma.back().name});
+  ASSERT_EQ(one.size(), 1U);
+  EXPECT_EQ(one[0].name, mma.back().name);
+
+  EXPECT_THAT(error_of([&] { rank(Layer{}, h100, {.algorithm = "winograd"}); }),
+              HasSubstr("\"winograd\"; there are halo, im2col"));
+  EXPECT_THAT(error_of([&] { rank(Layer{}, h100, {.algorithm = "wgrad"}); }),
+              HasSubstr("serves the filter gradient"));
+  EXPECT_THAT(error_of([&] { rank(Layer{}, h100, {.algorithm = "mma:1x1"}); }),
+              HasSubstr("\"mma:1x1\" isn't a candidate"));
+}
+
+TEST(Selection, SplitsTheReductionWhereTilesAreFew) {
+  const DeviceInfo h100 = DeviceInfo::named("h100");
+  EXPECT_THAT(rank(Layer{.x = {1, 512, 7, 7}, .w = {512, 512, 3, 3}}, h100)[0].name,
+              HasSubstr("split"));
+  EXPECT_THAT(rank(Layer{.x = {64, 128, 56, 56}}, h100)[0].name,
+              ::testing::Not(HasSubstr("split")));
+}
+
+void check_steps(const Steps& steps, const DeviceInfo& device) {
+  for (const Step& step : steps) {
+    EXPECT_LE(step.geometry.shared, static_cast<std::int64_t>(device.shared_per_block));
+    EXPECT_GT(step.geometry.grid.x, 0);
+    EXPECT_EQ(step.geometry.grid.x % step.geometry.cluster.x, 0);
+    for (const Step::Use& use : step.uses) {
+      ASSERT_LT(use.operand, step.operands.size());
+      EXPECT_EQ(use.map ? check_tensor_map(*use.map) : std::nullopt, std::nullopt);
+    }
+  }
+}
+
+TEST(Selection, EveryCandidateFitsItsDeviceAndItsWorkspace) {
+  for (const char* name : {"sm_90a", "sm_75", "sm_86", "sm_120"}) {
+    for (const Problem& problem : varied_problems()) {
+      for (const std::size_t limit : {std::size_t{0}, std::size_t{3} << 20}) {
+        const Request request =
+            make_request(validated(problem), DeviceInfo::named(name),
+                         {.workspace_limit = limit, .runtime_shapes = limit == 0});
+        std::set<std::string> names;
+        for (const Choice& choice : rank_choices(request)) {
+          SCOPED_TRACE(describe(validated(problem)) + " as " + choice.name() + " on " + name);
+          EXPECT_TRUE(names.insert(choice.name()).second);
+          const std::optional<Steps> steps = choice.build(request);
+          ASSERT_TRUE(steps.has_value());
+          EXPECT_EQ(workspace_of(*steps), choice.variant.workspace);
+          EXPECT_LE(choice.variant.workspace, limit);
+          check_steps(*steps, request.device);
+        }
+        EXPECT_FALSE(names.empty());
+      }
+    }
+  }
+}
+
+TEST(Selection, RunTimeShapesCompileNoSizeIn) {
+  for (const Pass pass :
+       {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter, Pass::kBackwardBias}) {
+    const auto request_for = [&](const Dims& x) {
+      return make_request(validated(Layer{.pass = pass, .x = x}), DeviceInfo::named("h100"),
+                          {.runtime_shapes = true});
+    };
+    const Request planned = request_for({8, 128, 28, 20}), other = request_for({1, 128, 201, 77});
+    for (const Choice& choice : rank_choices(planned)) {
+      const Steps first = choice.build(planned).value(), second = choice.build(other).value();
+      ASSERT_EQ(first.size(), second.size()) << choice.name();
+      for (std::size_t i = 0; i < first.size(); ++i)
+        EXPECT_EQ(first[i].kernel.text, second[i].kernel.text) << choice.name();
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kiln::conv::testing
