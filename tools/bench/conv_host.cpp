@@ -26,6 +26,13 @@ double microseconds_each(int count, Body body) {
          count;
 }
 
+template <class Function>
+Function function(const char* symbol, int version) {
+  void* address = driver::find_function(symbol, version);
+  if (address == nullptr) throw std::runtime_error(fmt::format("the driver has no {}", symbol));
+  return reinterpret_cast<Function>(address);
+}
+
 // The launches of one execution, read back from a graph, to be made again without Kiln.
 class BareLaunches {
  public:
@@ -34,12 +41,11 @@ class BareLaunches {
     check(api().stream_begin_capture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "begin a capture");
     execute();
     check(api().stream_end_capture(stream, graph_.out()), "end a capture");
-    const auto get_nodes = reinterpret_cast<PFN_cuGraphGetNodes_v10000>(
-        driver::find_function("cuGraphGetNodes", 10000));
-    const auto get_params = reinterpret_cast<PFN_cuGraphKernelNodeGetParams_v12000>(
-        driver::find_function("cuGraphKernelNodeGetParams", 12000));
-    const auto get_attribute = reinterpret_cast<PFN_cuGraphKernelNodeGetAttribute_v11000>(
-        driver::find_function("cuGraphKernelNodeGetAttribute", 11000));
+    const auto get_nodes = function<PFN_cuGraphGetNodes_v10000>("cuGraphGetNodes", 10000);
+    const auto get_params =
+        function<PFN_cuGraphKernelNodeGetParams_v12000>("cuGraphKernelNodeGetParams", 12000);
+    const auto get_attribute =
+        function<PFN_cuGraphKernelNodeGetAttribute_v11000>("cuGraphKernelNodeGetAttribute", 11000);
     std::vector<CUgraphNode> nodes(64);
     std::size_t count = nodes.size();
     check(get_nodes(graph_.get(), nodes.data(), &count), "list a graph's nodes");

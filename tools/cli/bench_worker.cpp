@@ -2,6 +2,7 @@
 
 #include <future>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 #include "cli/progress.h"
@@ -16,6 +17,8 @@ using Json = nlohmann::ordered_json;
 
 // A row this large is checked on samples.
 constexpr double kReferenceBudget = 2e7;
+// A pair is also timed with each algorithm whose estimate is within this factor of the best.
+constexpr double kRivalRatio = 3;
 
 struct Job {
   std::size_t item = 0;
@@ -48,8 +51,14 @@ void add_jobs(std::vector<Job>& jobs, std::size_t item, const conv::Problem& pro
     jobs.push_back({item, "first", half, options});
     half = {half.pass, half.y, second.w, second.y, second.window, second.epilogue, half.math};
     jobs.push_back({item, "second", half, options});
-    for (const auto& [name, refusal] : conv::list_algorithms(problem, device, options)) {
-      if (refusal.empty()) jobs.push_back({item, name, problem, tools::forcing(options, name)});
+    const std::vector<conv::Candidate> ranked = conv::rank(problem, device, options);
+    std::set<std::string> seen;
+    for (const conv::Candidate& candidate : ranked) {
+      const std::string& name = candidate.algorithm;
+      if (candidate.estimated_us < kRivalRatio * ranked[0].estimated_us &&
+          seen.insert(name).second) {
+        jobs.push_back({item, name, problem, tools::forcing(options, name)});
+      }
     }
   }
   jobs.push_back({item, "", problem, options});

@@ -16,7 +16,7 @@ struct BenchOptions {
 };
 
 // Measures workloads `items`, and reports each result as one JSON object. A pair has several
-// results: the whole, each half alone, and each algorithm that serves it.
+// results: the whole, each half alone, and each algorithm that comes close.
 void run_benchmarks(const std::vector<tools::Workload>& workloads,
                     const std::vector<std::size_t>& items, const BenchOptions& options,
                     tools::Worker& worker);

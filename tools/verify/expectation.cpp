@@ -37,6 +37,7 @@ class Tally {
       squares_ += expected.value * expected.value;
     }
     if (std::isnan(expected.value) ? std::isnan(got) : low <= got && got <= high) return;
+    if (!std::isfinite(got)) errors_ = HUGE_VAL;
     if (verdict_.wrong++ > 0) return;
     verdict_.first_wrong = fmt::format("[{}] is {:.9g}, not {:.9g}", fmt::join(index, ", "), got,
                                        conv::round_to(type, expected.value));
