@@ -119,7 +119,7 @@ std::vector<Choice> rank_choices(const Request& request, std::string_view forced
 
 std::vector<Choice> shortlist_choices(const Request& request, std::string_view forced,
                                       std::size_t count) {
-  constexpr double kHopeless = 4;
+  constexpr double kHopeless = 1.75;
   std::vector<Choice> choices = rank_choices(request, forced);
   if (count == 0) return choices;
   const double limit = kHopeless * choices.front().variant.estimated_us;

@@ -19,6 +19,13 @@ KILN_INLINE u32 shared_address(const void* pointer) {
 KILN_INLINE int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 KILN_INLINE int lane_index() { return threadIdx.x % 32; }
 
+// Hides where a value came from. The compiler then neither hoists what depends on it out of a loop,
+// into registers that aren't there, nor mixes it with constants that belong in an address.
+KILN_INLINE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Every kernel is a dependent launch: it calls this before it touches global memory. Releasing the
 // next kernel only after the wait keeps a chain of them from piling up on the SMs.
 KILN_INLINE void follow_previous_kernel() {

@@ -20,8 +20,9 @@ class Math {
   static_assert(kRows % kRun == 0 && kColumns % kRun == 0);
 
  public:
-  template <class A, class B>
-  KILN_INLINE void accumulate(A a, B b) {
+  template <class A, class B, class Load>
+  KILN_INLINE void accumulate(A a, B b, Load load_next) {
+    load_next(0, 1);
 #pragma unroll 2
     for (int depth = 0; depth < Layer::kConfig.depth; depth += kRun) {
       Real rows[kRows][kRun];
@@ -69,7 +70,8 @@ class Math {
     for (int i = 0; i < kCount; ++i) {
       const int first = i / kRun * kRun;
       const auto run = *reinterpret_cast<const Vector<In, kRun>*>(
-          Tile::kAlongDepth ? tile.at(index(i), depth) : tile.at(index(first), depth + i % kRun));
+          tile.elements + (Tile::kAlongDepth ? Tile::offset(index(i), depth)
+                                             : Tile::offset(index(first), depth + i % kRun)));
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
         (Tile::kAlongDepth ? values[i][j] : values[first + j][i % kRun]) = widen(run[j]);

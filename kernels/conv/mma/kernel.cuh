@@ -16,22 +16,29 @@ class Math {
   static constexpr int kHalfDepth = 16 / sizeof(In);
 
  public:
-  template <class A, class B>
-  KILN_INLINE void accumulate(A a, B b) {
+  template <class A, class B, class Load>
+  KILN_INLINE void accumulate(A a, B b, Load load_next) {
+    constexpr int kParts = Layer::kConfig.depth / (2 * kHalfDepth);
+    const In* rows = a.elements + opaque(lane_offset<true, A>(warp_row<Layer>()));
+    const In* columns = b.elements + opaque(lane_offset<false, B>(warp_column<Layer>()));
 #pragma unroll
-    for (int depth = 0; depth < Layer::kConfig.depth; depth += 2 * kHalfDepth) {
-      Fragment columns[kColumnFragments];
+    for (int part = 0; part < kParts; ++part) {
+      const int depth = 2 * kHalfDepth * part;
+      Fragment left[kRowFragments], right[kColumnFragments];
 #pragma unroll
       for (int j = 0; j < kColumnFragments; ++j)
-        columns[j] = load<false>(b, warp_column<Layer>() + 16 * j, depth);
+        right[j] = load<false, B>(columns + B::offset(16 * j, depth));
+#pragma unroll
+      for (int i = 0; i < kRowFragments; ++i)
+        left[i] = load<true, A>(rows + A::offset(16 * i, depth));
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i) {
-        const Fragment rows = load<true>(a, warp_row<Layer>() + 16 * i, depth);
 #pragma unroll
         for (int j = 0; j < 2 * kColumnFragments; ++j) {
-          multiply(sums_[i][j], rows, columns[j / 2][j % 2 * 2], columns[j / 2][j % 2 * 2 + 1]);
+          multiply(sums_[i][j], left[i], right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
         }
       }
+      load_next(part, kParts);
     }
   }
 
@@ -51,20 +58,28 @@ class Math {
  private:
   // A fragment is four quarters. A's registers step through the rows first, B's through the depth.
   template <bool kIsA, class Tile>
-  static KILN_INLINE Fragment load(Tile tile, int index, int depth) {
-    const auto quarter = [&](int which, int more_index, int more_depth) {
-      return tile.at(index + (kIsA ? which % 2 : which / 2) * 8 + more_index,
-                     depth + (kIsA ? which / 2 : which % 2) * kHalfDepth + more_depth);
-    };
+  static KILN_INLINE int quarter(int which) {
+    return Tile::offset((kIsA ? which % 2 : which / 2) * 8,
+                        (kIsA ? which / 2 : which % 2) * kHalfDepth);
+  }
+
+  template <bool kIsA, class Tile>
+  static KILN_INLINE int lane_offset(int index) {
     const int lane = lane_index();
+    if constexpr (!Tile::kAlongDepth && sizeof(In) == 4)
+      return Tile::offset(index + lane / 4, lane % 4);
+    return Tile::offset(index, 0) + quarter<kIsA, Tile>(lane / 8) + lane % 8 * Tile::kPitch;
+  }
+
+  // ldmatrix can transpose only 16-bit elements.
+  template <bool kIsA, class Tile>
+  static KILN_INLINE Fragment load(const In* own) {
     Fragment fragment;
-    if constexpr (Tile::kAlongDepth) {
-      fragment = load_matrices<false>(quarter(lane / 8, lane % 8, 0));
-    } else if constexpr (sizeof(In) == 2) {
-      fragment = load_matrices<true>(quarter(lane / 8, 0, lane % 8));
+    if constexpr (Tile::kAlongDepth || sizeof(In) == 2) {
+      fragment = load_matrices<!Tile::kAlongDepth>(own);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) fragment[i] = __float_as_uint(*quarter(i, lane / 4, lane % 4));
+      for (int i = 0; i < 4; ++i) fragment[i] = __float_as_uint(own[quarter<kIsA, Tile>(i)]);
     }
     if constexpr (sizeof(In) == 4) {  // the tensor core would truncate
 #pragma unroll

@@ -22,6 +22,11 @@ int store_vector(const Request& request) {
   return vector >= 4 ? 4 : 1;
 }
 
+// Enough not to spill. Run-time sizes and strides take registers, as does each block's bias.
+int spare_registers(const Request& request, int blocks) {
+  return (request.runtime_shapes ? 64 : 40) + (blocks > 2 ? 8 : 0);
+}
+
 void add_clusters(std::vector<Tiling>& tilings, Tiling tiling, const Request& request) {
   tilings.push_back(tiling);
   for (const Multicast multicast : {Multicast::kRows, Multicast::kColumns}) {
@@ -78,6 +83,7 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
     for (int blocks = 1; blocks <= 3; ++blocks) {
       Tiling tiling{
           .consumers = consumers, .pingpong = pingpong, .blocks = blocks, .producers = producers};
+      tiling.spare_registers = spare_registers(request, blocks);
       const int padded = round_up(row_blocks, tiling.tile_blocks());
       if (3 * padded > 4 * row_blocks) continue;
       add_clusters(tilings, tiling, request);
@@ -89,8 +95,7 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
 }
 
 bool is_viable(const Tiling& tiling, const TileCounts& tiles, i64 steps) {
-  // Each block has its own bias and scale.
-  const int registers = tiling.accumulators() + Tiling::kSpareRegisters + 4 * (tiling.blocks - 2);
+  const int registers = tiling.accumulators() + tiling.spare_registers;
   if (registers > tiling.consumer_registers() || tiles.total() >= i64{1} << 30) return false;
   switch (tiling.multicast) {
     case Multicast::kRows: return tiling.tile_blocks() % 2 == 0 && tiles.columns > 1;
@@ -102,11 +107,11 @@ bool is_viable(const Tiling& tiling, const TileCounts& tiles, i64 steps) {
 int capacity(const Tiling& tiling, const DeviceInfo& device) {
   const int cluster = tiling.cluster();
   if (cluster <= 2) return device.sm_count / cluster * cluster * tiling.resident;
-  // A cluster lies within one GPC, of 16 or 18 SMs, and the cards' last GPC is often short.
-  constexpr int kGpc = 16;
-  const int clusters = (device.sm_count - kGpc / 2) / kGpc * (kGpc * tiling.resident / cluster) +
-                       kGpc / 2 * tiling.resident / cluster;
-  return clusters * cluster;
+  // A cluster lies within one GPC, so larger ones leave SMs over. These are the SMs that an H100
+  // SXM fills, of its 132, by cluster size and residency.
+  constexpr int kFilled[][2] = {{117, 237}, {120, 248}, {110, 235},
+                                {102, 234}, {105, 224}, {120, 240}};
+  return kFilled[cluster - 3][tiling.resident - 1] * device.sm_count / 132 / cluster * cluster;
 }
 
 i64 rounds(const Tiling& tiling, const TileCounts& tiles, const DeviceInfo& device) {
@@ -150,10 +155,11 @@ std::string name_of(const Tiling& tiling) {
 std::string initialiser(const Tiling& t) {
   return fmt::format(
       "{{.consumers = {}, .pingpong = {}, .blocks = {}, .columns = {}, .split = {},\n"
-      "      .multicast = hopper::Multicast({}), .resident = {}, .producers = {}, .stages = {},\n"
+      "      .multicast = hopper::Multicast({}), .resident = {}, .producers = {}, .spare_registers "
+      "= {}, .stages = {},\n"
       "      .feed_bytes = {}, .piece = {}, .store_vector = {}}}",
       t.consumers, t.pingpong, t.blocks, t.columns, t.split, static_cast<int>(t.multicast),
-      t.resident, t.producers, t.stages, t.feed_bytes, t.piece, t.store_vector);
+      t.resident, t.producers, t.spare_registers, t.stages, t.feed_bytes, t.piece, t.store_vector);
 }
 
 Step make_step(std::string_view name, const Request& request, const Tiling& tiling,

@@ -63,6 +63,7 @@ class TileStore {
 
   template <class Destination>
   KILN_INLINE void operator()(Sums& sums, const Destination& to) {
+    thread_ = opaque(threadIdx.x);
 #pragma unroll
     for (int i = 0; i < kBlocks * kColumns / 2; ++i) {
       float& sum = sums[i / (kColumns / 2)][i % (kColumns / 2)];
@@ -84,8 +85,8 @@ class TileStore {
  private:
   static constexpr int kPieces = ceil_div(+kColumns, +kPiece) * kBlocks;
 
-  static KILN_INLINE int thread() { return threadIdx.x % kWarpgroup; }
-  static KILN_INLINE int own_row(int half) {
+  KILN_INLINE int thread() const { return thread_ % kWarpgroup; }
+  KILN_INLINE int own_row(int half) const {
     return thread() / 32 * 16 + lane_index() / 4 + 8 * half;
   }
   KILN_INLINE int first_block() const { return kTiling.pingpong ? 0 : consumer_ * kBlocks; }
@@ -110,12 +111,12 @@ class TileStore {
     return column * kSwizzleBytes + (chunk ^ column % 8) * 16;
   }
   // This lane's line for the 16 x 16 fragment that starts at `column`.
-  static KILN_INLINE int fragment_offset(int column) {
-    const int lane = lane_index();
+  KILN_INLINE int fragment_offset(int column) const {
+    const int lane = thread() % 32;
     return column * kSwizzleBytes +
            packed_offset(lane / 16 * 8 + lane % 8, thread() / 32 * 2 + lane / 8 % 2);
   }
-  static KILN_INLINE int line_offset(int column) {
+  KILN_INLINE int line_offset(int column) const {
     return column * kSwizzleBytes + packed_offset(thread() / 8, thread() % 8);
   }
 
@@ -220,6 +221,7 @@ class TileStore {
   int consumer_;
   int first_column_;
   int buffer_ = 0;
+  u32 thread_ = threadIdx.x;
   Terms terms_[kBlocks][2];
 };
 

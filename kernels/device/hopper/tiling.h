@@ -25,8 +25,9 @@ struct Tiling {
   int columns = 64;
   int split = 1;  // CTAs of a cluster that share one tile's reduction
   Multicast multicast = Multicast::kNone;
-  int resident = 1;   // CTAs that fit an SM
-  int producers = 1;  // warps
+  int resident = 1;          // CTAs that fit an SM
+  int producers = 1;         // warps
+  int spare_registers = 40;  // what a consumer needs beside its accumulators
   int stages = 2;
   int feed_bytes = 0;  // of all the operands' buffers
   int piece = 32;      // columns that the epilogue stages at a time
@@ -40,8 +41,6 @@ struct Tiling {
   [[nodiscard]] KILN_CONSTEXPR int pair() const { return multicast == Multicast::kNone ? 1 : 2; }
   [[nodiscard]] KILN_CONSTEXPR int cluster() const { return split * pair(); }
 
-  // A consumer needs about this many registers beside its accumulators.
-  static constexpr int kSpareRegisters = 40;
   static constexpr int kProducerRegisters = 40;
   // Each quarter of an SM has 16384 registers for its share of the warps.
   [[nodiscard]] KILN_CONSTEXPR int even_registers() const {
@@ -49,7 +48,7 @@ struct Tiling {
   }
   // Whether the producers, as a whole warpgroup, hand registers to the consumers.
   [[nodiscard]] KILN_CONSTEXPR bool rebalances() const {
-    return resident == 1 && consumers > 1 && accumulators() + kSpareRegisters > even_registers();
+    return resident == 1 && consumers > 1 && accumulators() + spare_registers > even_registers();
   }
   [[nodiscard]] KILN_CONSTEXPR int consumer_registers() const {
     if (!rebalances()) return smaller(even_registers(), 255);

@@ -29,6 +29,11 @@ struct alignas(16) Term {
 template <class Layer>
 using TermOf = Term<Choose<Layer::kConfig.wide, i64, int>>;
 
+// Channels past the edge are never stored, so they may repeat the last ones and need no check.
+KILN_INLINE int last_at_most(int channel, int channels, Access access) {
+  return smaller(channel, channels - (access.along_depth ? 1 : access.vector));
+}
+
 // The forward pass or the data gradient of one group and phase.
 template <class Layer>
 class GatherMatrices {
@@ -63,8 +68,8 @@ class GatherMatrices {
     return Term::spatial(point, shape_.source_strides(), 0, pixel < positions_of(shape_));
   }
   KILN_INLINE Term column(int channel) const {
-    return Term::plain(channel * static_cast<Offset>(shape_.w_dest_stride()),
-                       channel < shape_.dest_channels());
+    return {last_at_most(channel, shape_.dest_channels(), Layer::kConfig.b) *
+            static_cast<Offset>(shape_.w_dest_stride())};
   }
   KILN_INLINE Term a_depth(u32 index) const {
     const Point<int> tap = tap_at(index);
@@ -154,7 +159,8 @@ class FilterGradientMatrices {
   }
 
   KILN_INLINE Term row(int k) const {
-    return Term::plain(k * static_cast<Offset>(shape_.extents.y_strides.channel), k < shape_.k);
+    return {last_at_most(k, shape_.k, Layer::kConfig.a) *
+            static_cast<Offset>(shape_.extents.y_strides.channel)};
   }
   KILN_INLINE Term column(u32 index) const {
     const Point<int> tap = filter_tap<int>(shape_, index / shape_.c);

@@ -1,44 +1,19 @@
 #pragma once
 
-#include "device/ptx.cuh"
-#include "device/tiled/matrices.cuh"
+#include "device/tiled/loader.cuh"
 
 // An implicit GEMM for any pass, groups, strides and alignment, on any GPU: one tile for each CTA,
 // fed by cp.async. The arithmetic is up to a Math:
 //
-//   void accumulate(a, b)       one stage's product, from two SharedTiles
+//   void accumulate(a, b, load) one stage's product, from two SharedTiles; calls
+//                               load(part, parts) for each part, where it best hides the loads
 //   void for_each(visit)        visit(row, column, sum) for each sum that the thread holds
 namespace kiln::device::tiled {
-
-// One operand of one stage.
-template <class Layer, bool kIsA>
-struct SharedTile {
-  using In = typename Layer::In;
-  static constexpr Config kConfig = Layer::kConfig;
-  static constexpr Access kAccess = kIsA ? kConfig.a : kConfig.b;
-  static constexpr bool kAlongDepth = kAccess.along_depth;
-  static constexpr int kExtent = kIsA ? kConfig.rows : kConfig.columns;
-  static constexpr int kPitch = kConfig.pitch(kAccess, kExtent);
-
-  KILN_INLINE explicit SharedTile(int stage) {
-    constexpr int kFirst =
-        kConfig.table_bytes() + (kIsA ? 0 : kConfig.tile_bytes(kConfig.a, kConfig.rows));
-    constexpr int kStageBytes = kConfig.stage_bytes();
-    elements = reinterpret_cast<In*>(shared_memory() + kFirst + stage * kStageBytes);
-  }
-  // `index` is a row of A or a column of B.
-  KILN_INLINE In* at(int index, int depth) const {
-    return elements + (kAlongDepth ? index * kPitch + depth : depth * kPitch + index);
-  }
-
-  In* elements;
-};
 
 template <class Layer, class Math>
 class Pipeline {
   using In = typename Layer::In;
   using Real = Sum<In>;
-  using Term = TermOf<Layer>;
   using Matrices = Choose<Layer::kShape.pass == Pass::kBackwardFilter,
                           FilterGradientMatrices<Layer>, GatherMatrices<Layer>>;
   static constexpr Config kConfig = Layer::kConfig;
@@ -54,33 +29,43 @@ class Pipeline {
             ceil_div<i64>(matrix_sizes(shape_).rows, +kConfig.rows), shape_.groups)),
         matrices_(params, shape_, place_.at[2], place_.outer) {}
 
-  KILN_INLINE void run() {
-    for (int i = threadIdx.x; i < kConfig.rows; i += kThreads)
-      table(true)[i] = matrices_.row(first_row() + i);
-    for (int i = threadIdx.x; i < kConfig.columns; i += kThreads)
-      table(false)[i] = matrices_.column(first_column() + i);
+  KILN_INLINE void run() const {
+    constexpr int kAhead = kConfig.stages - 1;
+    Loader<Layer, Matrices, true> a(matrices_, shape_, first_row());
+    Loader<Layer, Matrices, false> b(matrices_, shape_, first_column());
+    const Range steps = matrices_.steps();
+    // Steps past the last load zeros. A branch would keep the loads from mixing with the products.
+    const auto start = [&](int stage, int step, int part, int parts) {
+      a.start(stage, step, step < steps.end, part, parts);
+      b.start(stage, step, step < steps.end, part, parts);
+    };
+    const auto finish = [&](int stage) {
+      a.finish(stage);
+      b.finish(stage);
+      commit_copies();
+    };
     __syncthreads();
     follow_previous_kernel();
 
-    // The first laps only load, so that the loading code appears once.
-    constexpr int kAhead = kConfig.stages - 1;
-    const Range steps = matrices_.steps();
-    Math math;
-    int stage = 0;
 #pragma unroll 1
-    for (int step = steps.begin; step < steps.end + kAhead; ++step) {
+    for (int stage = 0; stage < kAhead; ++stage) {
+      start(stage, steps.begin + stage, 0, 1);
+      finish(stage);
+    }
+    Math math;
+    int reading = 0, writing = kAhead;
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step) {
       wait_copies<kAhead - 1>();
       __syncthreads();
-      if (step < steps.end) {
-        load(SharedTile<Layer, true>(stage), step);
-        load(SharedTile<Layer, false>(stage), step);
-      }
-      commit_copies();
-      stage = stage == kAhead ? 0 : stage + 1;
-      if (step >= steps.begin + kAhead)
-        math.accumulate(SharedTile<Layer, true>(stage), SharedTile<Layer, false>(stage));
+      math.accumulate(SharedTile<Layer, true>(reading), SharedTile<Layer, false>(reading),
+                      [&](int part, int parts) { start(writing, step + kAhead, part, parts); });
+      finish(writing);
+      writing = reading;
+      reading = reading == kAhead ? 0 : reading + 1;
     }
 
+    wait_copies<0>();
     __syncthreads();
     math.for_each([](int row, int column, Real sum) { *result(row, column) = sum; });
     __syncthreads();
@@ -88,9 +73,6 @@ class Pipeline {
   }
 
  private:
-  static KILN_INLINE Term* table(bool rows) {
-    return reinterpret_cast<Term*>(shared_memory()) + (rows ? 0 : kConfig.rows);
-  }
   static KILN_INLINE Real* result(int row, int column) {
     constexpr int kPitch = kConfig.result_pitch();
     return reinterpret_cast<Real*>(shared_memory()) +
@@ -98,57 +80,6 @@ class Pipeline {
   }
   KILN_INLINE int first_row() const { return place_.at[1] * kConfig.rows; }
   KILN_INLINE int first_column() const { return place_.at[0] * kConfig.columns; }
-
-  template <bool kIsSource>
-  KILN_INLINE bool inside(const Term& outer, const Term& depth) const {
-    if constexpr (!kIsSource) return outer.at[0] + depth.at[0] >= 0;
-    bool valid = true;
-#pragma unroll
-    for (int axis = 0; axis < Layer::kShape.rank; ++axis) {
-      valid &= static_cast<u32>(outer.at[axis] + depth.at[axis]) <
-               static_cast<u32>(shape_.source_size(axis));
-    }
-    return valid;
-  }
-
-  template <bool kIsA>
-  KILN_INLINE void load(SharedTile<Layer, kIsA> tile, int step) const {
-    using Tile = SharedTile<Layer, kIsA>;
-    constexpr int kVector = Tile::kAccess.vector;
-    constexpr int kPerLine = (Tile::kAlongDepth ? kConfig.depth : Tile::kExtent) / kVector;
-    constexpr int kLines = Tile::kAlongDepth ? Tile::kExtent : kConfig.depth;
-    constexpr int kLinesPerPass = kThreads / kPerLine;
-    constexpr int kPasses = ceil_div(kLines, kLinesPerPass);
-    constexpr bool kAsync = kVector * sizeof(In) >= 4;  // cp.async moves no less
-    static_assert(kThreads % kPerLine == 0);
-
-    const In* base = kIsA ? matrices_.a() : matrices_.b();
-    const int along = threadIdx.x % kPerLine * kVector;
-    const int first_line = threadIdx.x / kPerLine;
-    if (kLines < kLinesPerPass && first_line >= kLines) return;
-    In* to = tile.elements + first_line * Tile::kPitch + along;
-
-    In held[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int line = first_line + pass * kLinesPerPass;
-      const int index = step * kConfig.depth + (Tile::kAlongDepth ? along : line);
-      const Term outer = table(kIsA)[Tile::kAlongDepth ? line : along];
-      const Term depth = kIsA ? matrices_.a_depth(index) : matrices_.b_depth(index);
-      const bool valid = inside<kIsA == Matrices::kSourceIsA>(outer, depth);
-      const In* from = base + (outer.offset + depth.offset);
-      if constexpr (kAsync) {
-        copy_async<kVector * sizeof(In)>(to + pass * kLinesPerPass * Tile::kPitch, from, valid);
-      } else {
-        held[pass].bits = valid ? __ldg(&from->bits) : 0;
-      }
-    }
-    if constexpr (!kAsync) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass)
-        to[pass * kLinesPerPass * Tile::kPitch] = held[pass];
-    }
-  }
 
   // Neighbouring threads take neighbouring elements of the output, whichever way that is.
   KILN_INLINE void store() const {
