@@ -1,0 +1,21 @@
+option(KILN_FUZZ "Link the fuzz targets with libFuzzer, as tests/fuzz/run.sh does" OFF)
+if(NOT KILN_BUILD_CLI)
+  return()
+endif()
+
+add_library(fuzz_targets STATIC targets.cpp fuzzer.cpp)
+kiln_configure_target(fuzz_targets)
+target_include_directories(fuzz_targets PRIVATE ..)
+target_link_libraries(fuzz_targets PUBLIC kiln_tools)
+
+kiln_add_test(mutation_test SOURCES mutation_test.cpp LIBRARIES fuzz_targets)
+
+if(KILN_FUZZ)
+  add_custom_target(fuzzers)
+  foreach(name manifest expression importer image source cache_entry table npy)
+    add_executable(fuzz_${name} $<TARGET_OBJECTS:fuzz_targets>)
+    target_link_libraries(fuzz_${name} PRIVATE kiln_tools)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    add_dependencies(fuzzers fuzz_${name})
+  endforeach()
+endif()

@@ -1,0 +1,34 @@
+add_library(store_test_helpers STATIC helpers.cpp)
+kiln_configure_target(store_test_helpers)
+target_compile_options(store_test_helpers PRIVATE -O0)
+target_include_directories(store_test_helpers PRIVATE ..)
+target_link_libraries(store_test_helpers PUBLIC kiln_internal GTest::gmock)
+
+add_executable(store_exit_helper programs/exit_helper.cpp)
+kiln_configure_target(store_exit_helper)
+target_link_libraries(store_exit_helper PRIVATE kiln_internal)
+
+kiln_add_test(store_test SOURCES *_test.cpp faults.cpp LIBRARIES store_test_helpers)
+target_link_options(store_test PRIVATE LINKER:--wrap=rename,--wrap=write,--wrap=read,--wrap=flock)
+add_dependencies(store_test store_exit_helper)
+
+if(KILN_BUILD_CLI)
+  kiln_add_test(store_command_test SOURCES commands/*.cpp LIBRARIES store_test_helpers kiln_tools)
+  add_dependencies(store_command_test kiln_cli kiln_fake_driver)
+  include(${PROJECT_SOURCE_DIR}/cmake/KilnAddPack.cmake)
+  kiln_add_pack(embedded_saxpy PACK ../data/saxpy.kpack ARCHS sm_80 sm_90a EMBED store_command_test)
+
+  kiln_add_test(store_gpu_test GPU SOURCES gpu/*.cpp LIBRARIES store_test_helpers kiln_tools)
+  add_dependencies(store_gpu_test kiln_cli)
+
+  # Times mean nothing in a build that is unoptimised or instrumented.
+  set(scenarios race kill)
+  if(CMAKE_BUILD_TYPE MATCHES "^Rel" AND NOT CMAKE_CXX_FLAGS MATCHES "sanitize|coverage")
+    list(APPEND scenarios warm open insert)
+  endif()
+  foreach(scenario ${scenarios})
+    add_test(NAME StoreBench.${scenario} COMMAND bench_store ${scenario}
+             WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    set_tests_properties(StoreBench.${scenario} PROPERTIES LABELS host RUN_SERIAL ON TIMEOUT 900)
+  endforeach()
+endif()

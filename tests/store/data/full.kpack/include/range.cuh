@@ -1,0 +1,7 @@
+#pragma once
+
+struct Range {
+  int first;
+  int low;
+  int high;
+};

@@ -1,0 +1,168 @@
+#include <fmt/format.h>
+
+#include <cstring>
+#include <deque>
+
+#include "base/digest.h"
+#include "formats/npy.h"
+#include "kiln/memory.h"
+#include "store/helpers.h"
+#include "support/gpu.h"
+
+namespace kiln::store_test {
+namespace {
+
+template <class T>
+std::string bytes_of(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
+
+class StoreGpu : public testing::Test {
+ protected:
+  void SetUp() override {
+    KILN_REQUIRE_GPU();
+    stream.emplace();
+  }
+
+  DevicePtr upload(const std::string& bytes) {
+    const DeviceBuffer& buffer = buffers.emplace_back(bytes.size(), *stream);
+    copy_to_device(buffer.get(), bytes.data(), bytes.size(), *stream);
+    return buffer.get();
+  }
+
+  std::string download(DevicePtr from, std::size_t size) {
+    std::string bytes(size, '\0');
+    copy_to_host(bytes.data(), from, size, *stream);
+    return bytes;
+  }
+
+  Outcome kiln(std::vector<std::string> words, const std::string& setting = "KILN_JIT=1") {
+    words.insert(words.begin(), {"KILN_CACHE_DIR=off", setting, sibling("kiln")});
+    Outcome outcome = execute(words);
+    EXPECT_EQ(outcome.status, 0) << outcome.output;
+    return outcome;
+  }
+
+  Folder folder;
+  KernelManager manager{options_with("off")};
+  std::optional<OwnedStream> stream;
+  std::deque<DeviceBuffer> buffers;
+};
+
+TEST_F(StoreGpu, ABuiltPackRunsWithNoCompiler) {
+  const std::string built = folder / "built";
+  kiln({"pack", "build", "tests/store/data/full.kpack", "-o", built});
+  tools::write_npy(folder / "range.npy", {DataType::kI32, {3}, bytes_of<int>({-5, 0, 700})});
+  kiln({"run", built, "fill", "range=" + (folder / "range.npy").string(), "n=300", "--out-dir",
+        folder / "out"},
+       "KILN_NVRTC=off");
+  std::vector<int> expected(300);
+  for (int i = 0; i < 300; ++i) expected[i] = std::clamp(3 * i - 5, 0, 700);
+  EXPECT_EQ(tools::read_npy(folder / "out/out.npy").bytes, bytes_of(expected));
+}
+
+TEST_F(StoreGpu, AnAkgKernelFitsItsBlockByTheRegisterCap) {
+  // With 96 values live, the driver would take more registers than 1024 threads can have.
+  constexpr int kValues = 96;
+  constexpr int kThreads = 1024;
+  std::string code =
+      ".version 7.0\n.target sm_70\n.address_size 64\n"
+      ".visible .entry wide_kernel0(.param .u64 x, .param .u64 y, .param .u64 w) {\n"
+      ".reg .b32 %v<96>, %t, %s;\n.reg .b64 %x, %y, %w, %o;\n"
+      "ld.param.u64 %x, [x];\nld.param.u64 %y, [y];\nld.param.u64 %w, [w];\n"
+      "mov.u32 %t, %tid.x;\nmul.wide.u32 %o, %t, 4;\nadd.u64 %y, %y, %o;\nadd.u64 %w, %w, %o;\n"
+      "add.u64 %x, %x, %o;\nmov.u32 %s, 0;\n";
+  for (int i = 0; i < kValues; ++i) code += fmt::format("ld.volatile.global.u32 %v{}, [%x];\n", i);
+  for (int i = kValues - 1; i >= 0; --i) {
+    code += fmt::format("add.u32 %s, %s, %v{0};\nst.volatile.global.u32 [%w], %s;\n", i);
+  }
+  code += "st.global.u32 [%y], %s;\nret;\n}\n";
+  folder.write({{"wide.ptx", code},
+                {"wide.json", fmt::format(R"({{"kernelName": "wide_kernel0", "sha256": "{}",
+                  "blockIdx.x": 1, "blockIdx.y": 1, "blockIdx.z": 1, "workspace": {{"size": [4096]}},
+                  "threadIdx.x": 1024, "threadIdx.y": 1, "threadIdx.z": 1}})",
+                                          Digest::of(code).hex())}});
+
+  const auto uncapped =
+      KernelPack::from_image(std::as_bytes(std::span(code)), {{.name = "wide_kernel0"}});
+  EXPECT_GT(manager.get(uncapped, "wide_kernel0")->resources(*stream).registers, 64);
+  const auto kernel = manager.get(KernelPack::open(folder.path()), "wide");
+  EXPECT_LE(kernel->resources(*stream).registers, 64);
+  std::vector<int> x(kThreads);
+  std::vector<int> expected(kThreads);
+  for (int i = 0; i < kThreads; ++i) expected[i] = kValues * (x[i] = 7 * i + 1);
+  const std::string blank(kernel->workspace_sizes().at(0), '\xFF');
+  const DevicePtr y = upload(blank);
+  kernel->launch({{upload(bytes_of(x))}, {upload(blank)}, {y}}, *stream);
+  EXPECT_EQ(download(y, blank.size()), bytes_of(expected));
+}
+
+TEST_F(StoreGpu, TritonKernelsGiveWhatTritonsOwnLaunchGives) {
+  KILN_REQUIRE_HOPPER();
+  if (execute({"python3", "-c", "import torch, triton"}).status != 0) GTEST_SKIP() << "no Triton";
+  const Outcome triton =
+      execute({"python3", "tests/store/triton_kernels.py", "launch", folder.path()});
+  ASSERT_EQ(triton.status, 0) << triton.output;
+  fmt::print("{}", triton.output);
+  kiln({"pack", "import", folder / "cache", "-o", folder / "imported"});
+
+  struct Case {
+    std::string name;
+    int grid;
+    std::vector<Value> scalars;
+  };
+  const std::vector<Case> cases = {{"scale_add", 4, {1.5F, 1008}},
+                                   {"row_sum", 7, {301, true}},
+                                   {"clustered", 3, {}},
+                                   {"device_map", 3, {24}},
+                                   {"host_map", 3, {24, 32, 32, 1}}};
+  for (const fs::path& path :
+       {folder / "cache", folder / "imported", fs::path("tests/store/data/triton")}) {
+    for (const auto& [name, grid, scalars] : cases) {
+      SCOPED_TRACE(path / name);
+      const auto kernel = manager.get(KernelPack::open(path), name);
+      std::vector<Value> values;
+      std::map<std::string, DevicePtr> arrays;
+      auto scalar = scalars.begin();
+      TensorMap map;
+      for (const Param& param : *kernel->spec().params) {
+        if (param.kind == Param::Kind::kScalar) {
+          values.push_back(*scalar++);
+          continue;
+        }
+        const DevicePtr array = arrays[param.name] =
+            upload(content_of(folder / name / (param.name + ".before")));
+        if (param.kind == Param::Kind::kTensorMap) {
+          map = encode_tensor_map({.type = param.type,
+                                   .rank = 2,
+                                   .sizes = {32, 24},
+                                   .strides = {4, 128},
+                                   .swizzle = Swizzle::k128B,
+                                   .box = {32, 8}},
+                                  array);
+        }
+        values.push_back(param.kind == Param::Kind::kTensorMap ? Value::of(map) : Value(array));
+      }
+      for (const Scratch& scratch : kernel->spec().scratch) {
+        if (scratch.bytes > 0) values.emplace_back(upload(std::string(scratch.bytes * grid, '\0')));
+      }
+      kernel->launch_grid({grid}, values, *stream);
+      for (const auto& [array, address] : arrays) {
+        const std::string expected = content_of(folder / name / (array + ".after"));
+        EXPECT_TRUE(download(address, expected.size()) == expected) << array;
+      }
+      EXPECT_NE(content_of(folder / name / "out.before"), content_of(folder / name / "out.after"));
+    }
+  }
+
+  tools::write_npy(folder / "source.npy",
+                   {DataType::kF32, {24, 32}, content_of(folder / "host_map/source.before")});
+  kiln({"run", "tests/store/data/triton", "host_map", "source=" + (folder / "source.npy").string(),
+        "source_0=24", "source_1=32", "source_2=32", "source_3=1", "out=zeros:768", "--grid", "3",
+        "--out-dir", folder / "out"});
+  EXPECT_TRUE(tools::read_npy(folder / "out/out.npy").bytes ==
+              content_of(folder / "host_map/out.after"));
+}
+
+}  // namespace
+}  // namespace kiln::store_test
