@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "conv/halo/config.h"
 #include "conv/shared/hopper_cost.h"
 #include "conv/shared/tensor_maps.h"
@@ -96,6 +98,22 @@ int count_patches(const Request& request, const Config& config) {
              i64{request.shape.source_channels()} * request.element_bytes(), config.chunk_bytes));
 }
 
+// Reloading the filter for each tile takes a seventh of shared memory's bandwidth, which a tile of
+// few rows can't spare. If it is kept, the patches are the ring that takes the room left.
+bool fit_whole_filter(Config& config, const Request& request, i64 patches) {
+  constexpr int kMostSteps = 31;
+  Tiling& tiling = config.tiling;
+  const i64 steps = i64{count_patches(request, config)} * plane_taps(request.shape);
+  if (tiling.cluster() > 1 || tiling.rows() < request.shape.dest_channels() || steps > kMostSteps)
+    return false;
+  if (!hopper::fit(tiling, request, config.patch_bytes(),
+                   static_cast<int>(steps) * config.stage_bytes(), patches))
+    return false;
+  config.patches = std::exchange(tiling.stages, static_cast<int>(steps));
+  config.keeps_filter = true;
+  return true;
+}
+
 // Completes a config that has its arrangement and tile. A third patch is worth having only if the
 // filter's ring stays deep.
 bool fit(Config& config, const Request& request) {
@@ -103,6 +121,8 @@ bool fit(Config& config, const Request& request) {
   Tiling& tiling = config.tiling;
   const i64 patches = ceil_div(count_patches(request, config), tiling.split) *
                       hopper::rounds(tiling, count_tiles(request.shape, config), request.device);
+  config.keeps_filter = false;
+  if (fit_whole_filter(config, request, patches)) return true;
   const auto fits_with = [&](int count) {
     config.patches =
         request.runtime_shapes ? count : static_cast<int>(std::min<i64>(count, patches));
@@ -123,9 +143,9 @@ std::optional<Steps> build(Config config, const Request& original) {
       hopper::patch_map(request, config.chunk_bytes, config.patch_width, config.patch_height)};
   const std::string fields = fmt::format(
       ".chunk_bytes = {}, .filter_transposed = {}, .width = {}, .height = {},\n      .patch_width "
-      "= {}, .patch_height = {}, .patches = {}",
+      "= {}, .patch_height = {}, .patches = {}, .keeps_filter = {}",
       config.chunk_bytes, filter.transposed, config.width, config.height, config.patch_width,
-      config.patch_height, config.patches);
+      config.patch_height, config.patches, config.keeps_filter);
   steps.push_back(hopper::make_step("halo", request, config.tiling, fields,
                                     count_tiles(request.shape, config), maps,
                                     {.extents = request.shape.extents}));
@@ -149,7 +169,10 @@ std::vector<Variant> variants(const Request& request) {
           .tiles = tiles,
           .steps = 1.0 * round_up(patches, arrangement.split) * plane_taps(shape),
           .depth = config.chunk_bytes / 32,
-          .row_bytes = 1.0 * config.stage_bytes(),
+          .row_bytes = 1.0 * config.stage_bytes() /
+                       (config.keeps_filter ? static_cast<double>(hopper::rounds(
+                                                  config.tiling, tiles, request.device))
+                                            : 1),
           .column_bytes = 1.0 * config.patch_width * config.patch_height * config.chunk_bytes /
                           plane_taps(shape)};
       finalists.offer(hopper::estimate_us(request, config.tiling, work), config);

@@ -81,10 +81,11 @@ class Feed {
       const int depth = static_cast<u32>(step) / Filter::kChunks;
       if (producer == 0) {
         load_source(tile, channel, depth);
-      } else {
+      } else if (!kConfig.keeps_filter || first_tile_) {
         load_filters(tile, channel, depth);
       }
     }
+    first_tile_ = false;
   }
   KILN_INLINE void drain(int producer) {
     if (producer == 1) filters_.drain();
@@ -103,12 +104,16 @@ class Feed {
         const int w = phase[0].offset + tap % phase[0].taps * walks[0].offset_step;
         const int h = phase[1].offset + tap / phase[0].taps * walks[1].offset_step;
         const bool first = step == 0 && tap == 0;
-        filters_.wait();
+        if constexpr (kConfig.keeps_filter) {
+          filters_.full().wait(0);
+        } else {
+          filters_.wait();
+        }
         start_products<typename Layer::In, Filter::kLayout, kPatchLayout, kPixelBytes / 32>(
             sums, filters_.buffer() + first_block * Filter::kBlockBytes,
             patches_.buffer() + (h * kConfig.patch_width + w) * kPixelBytes, !first);
         wait_products<1>();
-        if (!first) Filters::release(last_filter);
+        if (!first && !kConfig.keeps_filter) Filters::release(last_filter);
         if (!first && tap == 0) Patches::release(last_patch);
         last_filter = filters_.empty();
       }
@@ -116,7 +121,7 @@ class Feed {
     }
     issued();
     wait_products<0>();
-    Filters::release(last_filter);
+    if (!kConfig.keeps_filter) Filters::release(last_filter);
     Patches::release(last_patch);
   }
 
@@ -163,6 +168,7 @@ class Feed {
   const Shape& shape_;
   Patches patches_;
   Filters filters_;
+  bool first_tile_ = true;
 };
 
 template <class Layer>

@@ -22,9 +22,10 @@ double estimate_us(const Request& request, const Tiling& tiling, const Work& wor
   const double tiles_per_sm = std::ceil(ctas / usable);
   const double steps = std::ceil(work.steps / tiling.split);
 
-  const double product = std::max(tiling.columns / 2.0, tiling.columns / 4.0 + 20);
-  const double math = steps * work.depth * tiling.tile_blocks() * product;
+  const double products = steps * work.depth * tiling.tile_blocks();
   const double arriving = steps * (work.row_bytes + work.column_bytes);
+  const double math = 0.9 * overlapped(products * tiling.columns / 2,
+                                       products * (tiling.columns / 4.0 + 16) + arriving / 128);
   const double fetched =
       steps * (work.row_bytes / (tiling.multicast == Multicast::kRows ? 2 : 1) +
                work.column_bytes / (tiling.multicast == Multicast::kColumns ? 2 : 1));
@@ -36,9 +37,10 @@ double estimate_us(const Request& request, const Tiling& tiling, const Work& wor
   const double split = tiling.split > 1 ? 600 + tiling.inbox_bytes() / 30.0 : 0;
   const bool hidden = tiling.pingpong || tiling.resident > 1;
   const double each =
-      hidden ? std::max(loop, (loop + epilogue + split) / 2) : loop + epilogue + split;
+      (tiling.resident > 1 ? 1.05 : 1) *
+      (hidden ? std::max(loop, (loop + epilogue + split) / 2) : loop + epilogue + split);
   const double chip = (tiles_per_sm - 1) * (each + split) + loop + epilogue + split;
-  const double start = (tiling.resident > 1 ? 1.3 : 1.7) + (tiling.cluster() > 1 ? 0.1 : 0);
+  const double start = (tiling.resident > 1 ? 1.3 : 1.5) + (tiling.cluster() > 1 ? 0.1 : 0);
   return start + overlapped(chip / kClocksPerUs, request.bytes_moved() / 2.9e6);
 }
 

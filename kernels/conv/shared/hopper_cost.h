@@ -45,7 +45,7 @@ class Finalists {
   }
 
  private:
-  static constexpr std::size_t kEach = 1;
+  static constexpr std::size_t kEach = 2;
   static constexpr double kSlack = 2;
 
   std::vector<Entry> current_;

@@ -13,7 +13,7 @@ constexpr int kBlockRows = 64;
 constexpr int kWarpgroup = 128;
 constexpr int kSwizzleBytes = 128;
 constexpr int kTileAlignment = 1024;
-constexpr int kBarrierBytes = 512;
+constexpr int kBarrierBytes = 768;  // ClusterSum's, and 47 stages' of the rings
 
 // The operand that two CTAs share: each loads half of it, for both.
 enum class Multicast { kNone, kRows, kColumns };
