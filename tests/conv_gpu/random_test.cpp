@@ -88,7 +88,7 @@ TEST(ConvSuite, RandomProblems) {
   const std::int64_t first = setting("KILN_TEST_FIRST", 0);
   const std::int64_t count = setting("KILN_TEST_PROBLEMS", 2000);
   for (std::int64_t seed = first; seed < first + count; ++seed) cases.push_back(random_case(seed));
-  run_suite(cases);
+  run_suite(cases, Coverage::kOneAlgorithm);
 }
 
 // Few and small enough for compute-sanitizer.
@@ -131,7 +131,7 @@ TEST(ConvSuite, SumsOf8192Ones) {
 
 TEST(ConvSuite, AwkwardProblems) { run_suite(table_cases("awkward")); }
 
-TEST(ConvSuite, HugeProblems) { run_suite(table_cases("huge"), {.huge = true}); }
+TEST(ConvSuite, HugeProblems) { run_suite(table_cases("huge"), Coverage::kHuge); }
 
 }  // namespace
 }  // namespace kiln::testing

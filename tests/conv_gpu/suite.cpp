@@ -12,6 +12,7 @@
 
 #include "conv/parallel.h"
 #include "formats/notation.h"
+#include "verify/cache_warmer.h"
 #include "verify/compile.h"
 #include "verify/random_problem.h"
 #include "verify/supervisor.h"
@@ -65,6 +66,50 @@ tools::HostData make_data(const Case& test, std::uint64_t seed) {
   return data;
 }
 
+// For each algorithm that is to run, its first candidate or one at random.
+std::vector<conv::Candidate> choose(const Case& test, const DeviceInfo& device, Coverage coverage) {
+  const std::vector<conv::Candidate> ranked =
+      conv::rank(test.planned.value_or(test.call.problem), device, test.options);
+  if (ranked.empty()) throw std::runtime_error("no algorithm serves the problem");
+  const std::string_view only = text_setting("KILN_TEST_ALGORITHM");
+  std::vector<std::vector<conv::Candidate>> algorithms;  // the fastest first
+  for (const conv::Candidate& candidate : ranked) {
+    if (!only.empty() && candidate.algorithm != only) continue;
+    if (coverage == Coverage::kHuge) return {candidate};
+    auto same = std::ranges::find(algorithms, candidate.algorithm,
+                                  [](const auto& list) { return list[0].algorithm; });
+    if (same == algorithms.end()) same = algorithms.emplace(same);
+    same->push_back(candidate);
+  }
+  tools::Dice dice(~test.seed);
+  std::vector<conv::Candidate> chosen;
+  for (const auto& list : algorithms) {
+    const bool one = coverage == Coverage::kOneAlgorithm;
+    if (one && &list != &algorithms.back() && dice.percent(50)) continue;
+    chosen.push_back(list[dice.percent(35) ? 0 : dice.between(0, std::ssize(list) - 1)]);
+    if (one) break;
+  }
+  return chosen;
+}
+
+conv::Plan plan_for(const Case& test, const conv::Candidate& candidate, KernelManager& manager,
+                    const DeviceInfo& device) {
+  conv::PlanOptions options = tools::forcing(test.options, candidate.name);
+  options.device = device;
+  return {manager, test.planned.value_or(test.call.problem), options};
+}
+
+std::vector<conv::KernelRef> kernels_of(const Case& test, KernelManager& manager,
+                                        const DeviceInfo& device, Coverage coverage) {
+  std::vector<conv::KernelRef> kernels;
+  for (const conv::Candidate& candidate : choose(test, device, coverage)) {
+    const conv::Plan plan = plan_for(test, candidate, manager, device);
+    std::ranges::move(plan.kernels(!test.placement.misalignment.empty()),
+                      std::back_inserter(kernels));
+  }
+  return kernels;
+}
+
 // One candidate's run of one case.
 struct Trial {
   conv::Candidate candidate;
@@ -75,18 +120,21 @@ struct Trial {
 
 class Runner {
  public:
-  Runner(tools::Worker& worker, Tally tally, const SuiteOptions& options)
-      : worker_(worker), tally_(std::move(tally)), options_(options) {}
+  Runner(tools::Worker& worker, Tally tally, Coverage coverage)
+      : worker_(worker), tally_(std::move(tally)), coverage_(coverage) {}
 
   void run(std::size_t item, const Case& test) {
-    std::vector<Trial> trials = choose(test);
+    std::vector<Trial> trials;
+    for (const conv::Candidate& candidate : choose(test, device_, coverage_)) {
+      const auto count = tally_.find({candidate.algorithm, test.call.problem.pass});
+      if (count == tally_.end() || count->second.lost < kMostLosses) trials.push_back({candidate});
+    }
     if (trials.empty()) return;
     tools::CompileBatch batch(manager_);
     for (Trial& trial : trials) {
       attempt(trial, [&] {
-        trial.plan.emplace(manager_, test.planned.value_or(test.call.problem),
-                           tools::forcing(test.options, trial.candidate.name));
-        batch.add(*trial.plan, test.planned || !test.placement.misalignment.empty());
+        trial.plan = plan_for(test, trial.candidate, manager_, device_);
+        batch.add(*trial.plan, !test.placement.misalignment.empty());
       });
     }
 
@@ -124,35 +172,6 @@ class Runner {
     } catch (const std::exception& error) {
       trial.failure = error.what();
     }
-  }
-
-  // For each algorithm, its first candidate or one at random.
-  std::vector<Trial> choose(const Case& test) const {
-    const conv::Problem problem = test.planned.value_or(test.call.problem);
-    const std::vector<conv::Candidate> ranked = conv::rank(problem, device_, test.options);
-    if (ranked.empty()) return one_failure("no algorithm serves the problem");
-    std::map<std::string, std::vector<conv::Candidate>> by_algorithm;
-    for (const conv::Candidate& candidate : ranked) {
-      by_algorithm[candidate.algorithm].push_back(candidate);
-      if (options_.huge) break;
-    }
-    std::vector<Trial> trials;
-    const std::string_view only = text_setting("KILN_TEST_ALGORITHM");
-    for (const auto& [algorithm, candidates] : by_algorithm) {
-      const auto count = tally_.find({algorithm, problem.pass});
-      if (count != tally_.end() && count->second.lost >= kMostLosses) continue;
-      if (!only.empty() && algorithm != only) continue;
-      tools::Dice dice(test.seed);
-      trials.push_back(
-          {candidates[dice.percent(35) ? 0 : dice.between(0, std::ssize(candidates) - 1)]});
-    }
-    return trials;
-  }
-
-  static std::vector<Trial> one_failure(const std::string& message) {
-    std::vector<Trial> trials;
-    trials.push_back({.candidate = {.name = "(none)"}, .failure = message});
-    return trials;
   }
 
   // One case has the GPU at a time, so that a fault is put down to the right one.
@@ -199,7 +218,7 @@ class Runner {
 
   tools::Worker& worker_;
   Tally tally_;  // as it stood when this worker began
-  const SuiteOptions& options_;
+  Coverage coverage_;
   KernelManager manager_{{.tune = false}};
   DeviceInfo device_ = manager_.device();
   std::mutex gpu_;
@@ -223,19 +242,28 @@ std::int64_t setting(const char* variable, std::int64_t fallback) {
   return text.empty() ? fallback : tools::parse_size(text);
 }
 
-void run_suite(std::vector<Case> cases, const SuiteOptions& options) {
+void run_suite(std::vector<Case> cases, Coverage coverage) {
   if (const std::string_view pass = text_setting("KILN_TEST_PASS"); !pass.empty()) {
     std::erase_if(cases, [&](const Case& c) { return to_string(c.call.problem.pass) != pass; });
   }
   const auto deadline = Clock::now() + std::chrono::seconds(setting("KILN_TEST_SECONDS", 86400));
 
+  const bool huge = coverage == Coverage::kHuge;
+  const bool in_process = setting("KILN_TEST_IN_PROCESS", 0) != 0;
+  std::optional<tools::CacheWarmer> warmer;
+  if (!in_process) {
+    warmer.emplace(cases.size(), [&](auto& manager, const auto& device, std::size_t item) {
+      return kernels_of(cases[item], manager, device, coverage);
+    });
+  }
   Tally tally;
   const auto work = [&](tools::Worker& worker, const std::vector<std::size_t>& items) {
     if (device_count() == 0) return worker.report(0, std::string(1, kNoGpu));
-    Runner runner(worker, tally, options);
+    Runner runner(worker, tally, coverage);
     const std::int64_t count = std::ssize(items);
-    conv::parallel_for(count, options.huge ? count : 1, [&](std::int64_t begin, std::int64_t end) {
+    conv::parallel_for(count, huge ? count : 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t i = begin; i < end && Clock::now() < deadline; ++i) {
+        if (warmer) warmer->wait_for(items[i]);
         try {
           runner.run(items[i], cases[items[i]]);
         } catch (const std::exception& error) {
@@ -274,8 +302,8 @@ void run_suite(std::vector<Case> cases, const SuiteOptions& options) {
           [&](std::size_t item, std::string_view candidate, std::string_view cause) {
             ++record(item, candidate, fmt::format("LOST: {}", cause)).lost;
           },
-      .timeout = std::chrono::seconds(setting("KILN_TEST_TIMEOUT", options.huge ? 90 : 15)),
-      .in_process = setting("KILN_TEST_IN_PROCESS", 0) != 0,
+      .timeout = std::chrono::seconds(setting("KILN_TEST_TIMEOUT", huge ? 90 : 15)),
+      .in_process = in_process,
   });
   if (no_gpu) GTEST_SKIP() << "no GPU";
   if (seen.empty()) GTEST_SKIP() << "the KILN_TEST_ variables leave no case";

@@ -7,7 +7,7 @@
 
 #include "verify/device_data.h"
 
-// Runs cases through every algorithm that accepts them. docs/building.md lists the KILN_TEST_
+// Runs cases through the algorithms that accept them. docs/building.md lists the KILN_TEST_
 // variables that narrow a run.
 namespace kiln::testing {
 
@@ -24,13 +24,14 @@ struct Case {
   bool plant_nan = false;
 };
 
-struct SuiteOptions {
-  // One case at a time, on the first choice alone: for tensors of gigabytes.
-  bool huge = false;
+enum class Coverage {
+  kEveryAlgorithm,
+  kOneAlgorithm,  // at random: half the time the fastest, else half the time the next, and so on
+  kHuge,          // one case at a time, on the first choice alone: for tensors of gigabytes
 };
 
 // Adds a test failure for each wrong result, and prints a tally. Skips the test if there is no GPU.
-void run_suite(std::vector<Case> cases, const SuiteOptions& options = {});
+void run_suite(std::vector<Case> cases, Coverage coverage = Coverage::kEveryAlgorithm);
 
 std::int64_t setting(const char* variable, std::int64_t fallback);
 

@@ -138,6 +138,7 @@ int bench(const BenchArguments& arguments) {
   }
   const std::vector<tools::Workload> workloads = arguments.selection.load();
   Report report(arguments, workloads);
+  if (!arguments.in_process) warm_cache(workloads, options);
   tools::supervise({
       .items = workloads.size(),
       .work = [&](auto& worker,

@@ -7,6 +7,7 @@
 
 #include "cli/progress.h"
 #include "kiln/error.h"
+#include "verify/cache_warmer.h"
 #include "verify/compile.h"
 #include "verify/device_data.h"
 
@@ -64,6 +65,26 @@ void add_jobs(std::vector<Job>& jobs, std::size_t item, const conv::Problem& pro
   jobs.push_back({item, "", problem, options});
 }
 
+// The untuned choices, and all that tuning would time.
+std::vector<conv::KernelRef> kernels_of(std::span<const Job> jobs, const BenchOptions& options,
+                                        KernelManager& manager, const DeviceInfo& device) {
+  std::vector<conv::KernelRef> kernels;
+  for (const Job& job : jobs) {
+    const auto add = [&](const std::string& name) {
+      conv::PlanOptions forced = tools::forcing(job.options, name);
+      forced.device = device;
+      std::ranges::move(conv::Plan(manager, job.problem, forced).kernels(),
+                        std::back_inserter(kernels));
+    };
+    add(job.options.algorithm);
+    if (!options.find) continue;
+    for (const auto& candidate : conv::shortlist(job.problem, device, job.options, *options.find)) {
+      add(candidate.name);
+    }
+  }
+  return kernels;
+}
+
 Json to_json(const conv::FindResult& result) {
   constexpr std::array kStatus = {"ok", "wrong", "failed"};
   Json json = {{"name", result.candidate.name},
@@ -85,9 +106,7 @@ class Bench {
     tools::CompileBatch batch(manager_);
     for (const Job& job : jobs) {
       try {
-        if (options_.find) batch.add_shortlist(job.problem, job.options, *options_.find);
-        batch.add(
-            conv::Plan(manager_, job.problem, tools::forcing(job.options, job.options.algorithm)));
+        batch.add(kernels_of({&job, 1}, options_, manager_, device()), device().arch);
       } catch (const Error&) {
         continue;  // the row meets the same error when its turn comes, and reports it
       }
@@ -157,6 +176,17 @@ class Bench {
 };
 
 }  // namespace
+
+void warm_cache(const std::vector<tools::Workload>& workloads, const BenchOptions& options) {
+  const tools::CacheWarmer warmer(
+      workloads.size(), [&](auto& manager, const auto& device, auto item) {
+        std::vector<Job> jobs;
+        add_jobs(jobs, item, workloads[item].problem, options.plan, device);
+        return kernels_of(jobs, options, manager, device);
+      });
+  const Progress progress("compiling rows");
+  warmer.wait(std::cref(progress));
+}
 
 void run_benchmarks(const std::vector<tools::Workload>& workloads,
                     const std::vector<std::size_t>& items, const BenchOptions& options,

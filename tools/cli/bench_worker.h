@@ -15,6 +15,9 @@ struct BenchOptions {
   TimingOptions timing;
 };
 
+// Compiles all that run_benchmarks() will need, with several processes.
+void warm_cache(const std::vector<tools::Workload>& workloads, const BenchOptions& options);
+
 // Measures workloads `items`, and reports each result as one JSON object. A pair has several
 // results: the whole, each half alone, and each algorithm that comes close.
 void run_benchmarks(const std::vector<tools::Workload>& workloads,

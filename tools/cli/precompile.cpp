@@ -7,6 +7,7 @@
 #include "cli/progress.h"
 #include "cli/selection.h"
 #include "store/pack_writer.h"
+#include "verify/cache_warmer.h"
 #include "verify/compile.h"
 
 namespace kiln::cli {
@@ -25,7 +26,7 @@ std::vector<DeviceInfo> devices_of(const std::vector<std::string>& lists) {
   for (const std::string& list : lists) {
     std::istringstream names(list);
     for (std::string name; std::getline(names, name, ',');) {
-      devices.push_back(name == "native" ? DeviceInfo::query(0)
+      devices.push_back(name == "native" ? tools::probe_device()
                                          : parse_option("--arch", trim(name), DeviceInfo::named));
     }
   }
@@ -33,13 +34,21 @@ std::vector<DeviceInfo> devices_of(const std::vector<std::string>& lists) {
   return devices;
 }
 
-int precompile(const Arguments& arguments) {
+void write_pack(const std::vector<tools::Workload>& workloads, const Arguments& arguments) {
   const std::vector<DeviceInfo> devices = devices_of(arguments.targets);
-  const std::vector<tools::Workload> workloads = arguments.selection.load();
   conv::PlanOptions options = arguments.plan.options();
   options.tune = false;  // winners that are on record still count
 
   check_replaceable(arguments.output);
+  const Progress progress("compiling");
+  for (const DeviceInfo& device : devices) {
+    options.device = device;
+    const auto kernels = [&](KernelManager& manager, const DeviceInfo&, std::size_t item) {
+      return conv::Plan(manager, workloads[item].problem, options).kernels(true);
+    };
+    tools::CacheWarmer(workloads.size(), kernels, device).wait(std::cref(progress));
+  }
+
   KernelManager manager;
   tools::CompileBatch batch(manager);
   for (const DeviceInfo& device : devices) {
@@ -52,23 +61,20 @@ int precompile(const Arguments& arguments) {
       }
     }
   }
-  {
-    const Progress progress("compiling");
-    batch.wait(std::cref(progress), true);
-  }
+  batch.wait(std::cref(progress), true);
   manager.export_pack(arguments.output);
+}
 
-  const Statistics counts = manager.statistics();
-  const std::uint64_t kernels = counts.compiles + counts.disk_hits + counts.pack_hits;
+int precompile(const Arguments& arguments) {
+  const std::vector<tools::Workload> workloads = arguments.selection.load();
+  write_pack(workloads, arguments);
+  const std::size_t kernels = KernelPack::open(arguments.output).names().size();
   if (arguments.json) {
-    const nlohmann::ordered_json report = {{"pack", arguments.output},
-                                           {"problems", workloads.size()},
-                                           {"kernels", kernels},
-                                           {"compiles", counts.compiles}};
+    const nlohmann::ordered_json report = {
+        {"pack", arguments.output}, {"problems", workloads.size()}, {"kernels", kernels}};
     fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
   } else {
-    fmt::print("{}: {} kernels for {} problems, {} newly compiled\n", arguments.output, kernels,
-               workloads.size(), counts.compiles);
+    fmt::print("{}: {} kernels for {} problems\n", arguments.output, kernels, workloads.size());
   }
   return kSuccess;
 }

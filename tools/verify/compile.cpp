@@ -12,16 +12,12 @@ conv::PlanOptions forcing(conv::PlanOptions options, std::string name) {
 }
 
 void CompileBatch::add(const conv::Plan& plan, bool with_fallbacks) {
-  for (const conv::KernelRef& kernel : plan.kernels(with_fallbacks)) {
-    futures_.push_back(manager_.compile_async(kernel.pack, kernel.name, plan.device().arch));
-  }
+  add(plan.kernels(with_fallbacks), plan.device().arch);
 }
 
-void CompileBatch::add_shortlist(const conv::Problem& problem, const conv::PlanOptions& options,
-                                 const conv::FindOptions& find_options) {
-  const DeviceInfo& device = options.device ? *options.device : manager_.device();
-  for (const conv::Candidate& candidate : conv::shortlist(problem, device, options, find_options)) {
-    add(conv::Plan(manager_, problem, forcing(options, candidate.name)));
+void CompileBatch::add(const std::vector<conv::KernelRef>& kernels, Arch arch) {
+  for (const conv::KernelRef& kernel : kernels) {
+    futures_.push_back(manager_.compile_async(kernel.pack, kernel.name, arch));
   }
 }
 

@@ -17,9 +17,7 @@ class CompileBatch {
   explicit CompileBatch(KernelManager& manager) : manager_(manager) {}
 
   void add(const conv::Plan& plan, bool with_fallbacks = false);
-  // All that find() would time.
-  void add_shortlist(const conv::Problem& problem, const conv::PlanOptions& options,
-                     const conv::FindOptions& find_options);
+  void add(const std::vector<conv::KernelRef>& kernels, Arch arch);
 
   // Waits for them all. A failure is left to show where the kernel is used, unless `strict`.
   void wait(const std::function<void(std::size_t done, std::size_t total)>& progress = {},

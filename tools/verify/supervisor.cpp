@@ -1,23 +1,17 @@
 #include "verify/supervisor.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
-#include <csignal>
-#include <cstdio>
-#include <cstring>
+#include <cerrno>
 #include <numeric>
 #include <optional>
 #include <set>
 #include <string>
 
-#include "base/file.h"
 #include "kiln/error.h"
+#include "verify/child.h"
 
 namespace kiln::tools {
 namespace {
@@ -30,10 +24,6 @@ struct MessageHead {
   std::size_t length = 0;
 };
 
-[[noreturn]] void fail(std::string_view action) {
-  throw Error(ErrorCode::kIo, fmt::format("can't {}: {}", action, std::strerror(errno)));
-}
-
 bool read_all(int pipe, void* to, std::size_t bytes) {
   for (std::size_t done = 0; done < bytes;) {
     const ssize_t count = read(pipe, static_cast<char*>(to) + done, bytes - done);
@@ -44,42 +34,15 @@ bool read_all(int pipe, void* to, std::size_t bytes) {
   return true;
 }
 
-// Kills the child if it is still there, so that an exception leaves none behind.
-class Child {
- public:
-  explicit Child(pid_t pid) : pid_(pid) {}
-  Child(const Child&) = delete;
-  Child& operator=(const Child&) = delete;
-  ~Child() {
-    if (pid_ == 0) return;
-    kill(pid_, SIGKILL);
-    wait();
-  }
-
-  // How it ended; empty if it ended well.
-  std::string wait() {
-    int status = 0;
-    while (waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
-    }
-    pid_ = 0;
-    if (WIFSIGNALED(status))
-      return fmt::format("the process died: {}", strsignal(WTERMSIG(status)));
-    return status == 0 ? "" : fmt::format("the process ended with status {}", WEXITSTATUS(status));
-  }
-
- private:
-  pid_t pid_;
-};
-
 struct Outcome {
   std::optional<std::size_t> item;  // whose step was open at the end
   std::string step;
   std::string cause;  // empty if the child ended well
 };
 
-Outcome watch(const Supervision& supervision, pid_t pid, int pipe, std::set<std::size_t>& pending) {
+Outcome watch(const Supervision& supervision, Child child, std::set<std::size_t>& pending) {
   using Clock = std::chrono::steady_clock;
-  Child child(pid);
+  const int pipe = child.pipe();
   Outcome outcome;
   Clock::time_point deadline;
   for (;;) {
@@ -123,26 +86,15 @@ void supervise(const Supervision& supervision) {
     return;
   }
   for (std::set<std::size_t> pending(items.begin(), items.end()); !pending.empty();) {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) fail("make a pipe");
-    const Descriptor from_child(ends[0]);
-    Descriptor to_parent(ends[1]);
-    std::fflush(nullptr);
-    const pid_t pid = fork();
-    if (pid < 0) fail("start a worker process");
-    if (pid == 0) {
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
-      Worker worker(supervision, to_parent.get());
+    const auto work = [&](int pipe) {
+      Worker worker(supervision, pipe);
       try {
         supervision.work(worker, {pending.begin(), pending.end()});
       } catch (const std::exception& error) {
         worker.abandon(error.what());
       }
-      std::fflush(nullptr);
-      _exit(0);
-    }
-    to_parent = Descriptor();
-    const Outcome outcome = watch(supervision, pid, from_child.get(), pending);
+    };
+    const Outcome outcome = watch(supervision, Child(work), pending);
     if (outcome.item) {
       pending.erase(*outcome.item);
       supervision.on_lost(*outcome.item, outcome.step, outcome.cause);
