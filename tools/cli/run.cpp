@@ -157,7 +157,8 @@ class Session {
   // Those that aren't in the signature, which follow the arguments.
   void add_workspaces(const Geometry& geometry, Values scalars) {
     const KernelSpec& spec = kernel_.spec();
-    const std::size_t count = spec.workspaces.size() + given_scratch(spec);
+    std::size_t count = spec.workspaces.size();
+    for (const Scratch& scratch : spec.scratch) count += scratch.bytes != 0 ? 1 : 0;
     if (count == 0) return;
     const std::vector<std::size_t> sizes = kernel_.workspace_sizes(geometry, scalars, stream_);
     for (const std::size_t size : std::span(sizes).last(count))
