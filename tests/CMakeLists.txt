@@ -1,9 +1,6 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-# Builds just the tests that need no GPU.
-add_custom_target(kiln_host_tests)
-
 # kiln_add_test(NAME [GPU] SOURCES globs... [LIBRARIES targets...])
 # Tests run in the repository's root, and name their data by relative path.
 function(kiln_add_test name)
@@ -15,11 +12,9 @@ function(kiln_add_test name)
   target_compile_options(${name} PRIVATE -O0)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE kiln_internal ${arg_LIBRARIES} GTest::gmock_main)
+  set(label host)
   if(arg_GPU)
     set(label gpu)
-  else()
-    set(label host)
-    add_dependencies(kiln_host_tests ${name})
   endif()
   gtest_discover_tests(${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} DISCOVERY_MODE PRE_TEST
                        PROPERTIES LABELS ${label} TIMEOUT 900)

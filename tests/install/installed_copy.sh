@@ -8,21 +8,25 @@ trap 'rm -rf "$scratch"' EXIT
 
 "$cmake" --install "$build" --prefix "$scratch/first" >/dev/null
 mv "$scratch/first" "$scratch/kiln"
-cp -r examples "$scratch"
+cp -r examples tests/install/consumer tests/data/saxpy.kpack "$scratch"
 cd "$scratch"
 export KILN_CACHE_DIR=$scratch/cache
+# Wheels are found from within the build folder only.
+if [[ -d $build/cuda ]]; then export KILN_NVRTC=${KILN_NVRTC:-$build/cuda}; fi
 kiln/bin/kiln --version
 
-"$cmake" -S examples -B built -DCMAKE_PREFIX_PATH="$scratch/kiln" -DCMAKE_CXX_COMPILER="$compiler"
+"$cmake" -S consumer -B built -DEXAMPLES="$scratch/examples" -DPACK="$scratch/saxpy.kpack" \
+  -DCMAKE_PREFIX_PATH="$scratch/kiln" -DCMAKE_CXX_COMPILER="$compiler"
 "$cmake" --build built
-built/conv_passes | tee by_cmake
+built/embedded
+built/examples/convolution | tee by_cmake
 grep -q '^wgrad: ' by_cmake
 
 PKG_CONFIG_PATH=$(dirname "$(find "$scratch/kiln" -name kiln.pc)")
 export PKG_CONFIG_PATH
 library=$(pkg-config --variable=libdir kiln)
 read -ra flags <<<"$(pkg-config --cflags --libs kiln)"
-"$compiler" -std=c++20 examples/conv_passes.cpp "${flags[@]}" -o by_hand
+"$compiler" -std=c++20 examples/convolution.cpp "${flags[@]}" -o by_hand
 LD_LIBRARY_PATH=$library${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} ./by_hand | diff - by_cmake
 
 echo "Headers include only each other and the standard library, and only Kiln is exported:"
