@@ -172,6 +172,12 @@ TEST_F(Cli, TuneNeedsSomewhereToKeepItsWinners) {
   EXPECT_TRUE(kiln("tune t.csv", "KILN_CACHE_DIR=off").is(1, "KILN_CACHE_DIR"));
 }
 
+TEST_F(Cli, PrecompileCarriesTheWinnersThatTuneRecorded) {
+  EXPECT_TRUE(kiln("tune t.csv --suite two --candidates 2", fake).is(1, "two/b fwd"));
+  ASSERT_TRUE(kiln("precompile t.csv --suite two --arch native -o pack", fake).is(0));
+  EXPECT_TRUE(kiln("pack show pack").is(0, "1 tuning record"));
+}
+
 TEST_F(Cli, APrecompiledTableRunsWithNoCompiler) {
   ASSERT_TRUE(kiln("precompile t.csv --suite one --arch sm_90a -o pack").is(0, "2 problems"));
   const std::string deployed = fake + " KILN_CACHE_DIR=off KILN_JIT=0 KILN_NVRTC=off";

@@ -40,6 +40,16 @@ Tensor as_array(const Tensor& tensor, Layout layout) {
                         Layout::kChannelsFirst);
 }
 
+conv::Activation activation_named(const std::string& name) {
+  const std::optional<conv::Activation> activation =
+      conv::parse_activation(name == "none" ? "identity" : name);
+  if (activation && *activation != conv::Activation::kExpression) return *activation;
+  throw UsageError(
+      "--activation must be identity, relu, clipped_relu, leaky_relu, elu, sigmoid, tanh, gelu or "
+      "silu, not " +
+      quote(name));
+}
+
 bool is_vector(OperandId id) {
   return id == conv::kBias || id == conv::kScale || id == conv::kBias1 || id == conv::kScale1;
 }
@@ -61,6 +71,9 @@ class Loader {
     }
     if (pass_ == Pass::kForward && !given.grad_output.empty()) {
       throw UsageError("--grad-output needs --pass dgrad, wgrad or bgrad");
+    }
+    if (!given.expression.empty() && !given.first.activation.empty()) {
+      throw UsageError("--expression takes the place of --activation; give only one");
     }
     if (given.beta && given.residual.empty()) throw UsageError("--beta needs --residual");
     pair_ = !given.second.weight.empty() || !given.second.weight_shape.empty();
@@ -191,20 +204,14 @@ class Loader {
       result.vector_type = DataType::kF32;
     }
     if (last && !given_.residual.empty()) result.residual = output;
-    const std::string name = layer.activation.empty() ? given_.first.activation : layer.activation;
-    const std::optional<conv::Activation> activation =
-        conv::parse_activation(!name.empty() && name != "none"              ? name
-                               : given_.expression.empty() || !name.empty() ? "identity"
-                                                                            : "expression");
-    if (!activation) {
-      throw UsageError(
-          "--activation must be identity, relu, clipped_relu, leaky_relu, elu, sigmoid, tanh, gelu "
-          "or silu, not " +
-          quote(name));
-    }
-    result.activation = *activation;
-    if (layer.activation == given_.first.activation || layer.activation.empty())
+    // The second convolution follows the first, unless it has an activation of its own.
+    const std::string& name = layer.activation.empty() ? given_.first.activation : layer.activation;
+    if (name.empty() && !given_.expression.empty()) {
+      result.activation = conv::Activation::kExpression;
       result.expression = given_.expression;
+    } else if (!name.empty()) {
+      result.activation = activation_named(name);
+    }
     return result;
   }
 
