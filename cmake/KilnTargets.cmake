@@ -10,4 +10,9 @@ function(kiln_configure_target target)
   # Designated initialisers that leave fields at their defaults are the API's idiom.
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                                            $<$<BOOL:${KILN_WERROR}>:-Werror>)
+  # At -O3, GCC 12 sees overlapping copies in std::string's operator+ that aren't there.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13
+     AND CMAKE_CXX_FLAGS_RELEASE MATCHES -O3)
+    target_compile_options(${target} PRIVATE -Wno-restrict)
+  endif()
 endfunction()
