@@ -164,6 +164,20 @@ int output_vector(const Request& request) {
                   channel_vector(request, shape.extents.z_strides, channels, type));
 }
 
+i64 count_phases(const device::Shape& shape) {
+  if (!shape.transposed()) return 1;
+  i64 phases = 1;
+  for (const device::Axis& axis : shape.axes) phases = std::min(phases * axis.stride, i64{1} << 31);
+  return phases;
+}
+
+bool has_flat_dest(const Request& request) {
+  const device::Shape& shape = request.shape;
+  const auto& sizes = shape.transposed() ? shape.extents.x : shape.extents.y;
+  return request.gathers() && count_phases(shape) == 1 && is_flat(shape.dest_strides(), sizes) &&
+         is_flat(shape.extents.z_strides, sizes);
+}
+
 bool is_flat(const device::Strides& strides, const i64 (&sizes)[kAxes]) {
   return strides.spatial[1] == strides.spatial[0] * sizes[0] &&
          strides.spatial[2] == strides.spatial[1] * sizes[1] &&

@@ -62,6 +62,11 @@ int channel_vector(const Request& request, const device::Strides& strides, int c
 // The same for the output and z.
 int output_vector(const Request& request);
 
+// Of a strided data gradient, and otherwise 1. Saturates at 2^31.
+i64 count_phases(const device::Shape& shape);
+// Whether a gather's positions are the pixels of an output, and of a z, that are flat.
+bool has_flat_dest(const Request& request);
+
 // Whether all pixels of all images lie at one stride.
 bool is_flat(const device::Strides& strides, const i64 (&sizes)[device::kAxes]);
 

@@ -15,7 +15,7 @@ constexpr tiled::Tile kDoubleTiles[] = {
 };
 
 std::vector<Variant> variants(const Request& request) {
-  tiled::Math math{"fused_multiply_add", "conv/fma/kernel.cuh", kFloatTiles, 128};
+  tiled::Math math{"fused_multiply_add", "conv/fma/kernel.cuh", kFloatTiles, false, 128};
   if (request.type == DataType::kF64) {
     math.tiles = kDoubleTiles;
     math.macs_per_clock = 64;

@@ -14,13 +14,6 @@ using hopper::WindowStream;
 
 constexpr int kMaxPhases = 512;
 
-i64 count_phases(const device::Shape& shape) {
-  i64 phases = 1;
-  for (const device::Axis& axis : shape.axes)
-    phases *= shape.transposed() ? std::min(axis.stride, kMaxPhases + 1) : 1;
-  return phases;
-}
-
 std::string refusal(const Request& request) {
   if (!request.gathers()) return "serves the forward pass and the data gradient";
   if (std::string why = hopper::refusal(request); !why.empty()) return why;
@@ -53,9 +46,6 @@ std::optional<Steps> build(Config config, const Request& original) {
   const device::Shape& shape = request.shape;
   const Tiling& tiling = config.tiling;
   const WindowStream source = WindowStream::of_source(request);
-  const auto& dest = shape.transposed() ? shape.extents.x : shape.extents.y;
-  const bool flat_dest = count_phases(shape) == 1 && is_flat(shape.dest_strides(), dest) &&
-                         is_flat(shape.extents.z_strides, dest);
 
   const int pixels = tiling.columns / (tiling.multicast == hopper::Multicast::kColumns ? 2 : 1);
   const hopper::Maps maps{*request.w, filter.map(request, config.chunk_bytes),
@@ -63,7 +53,7 @@ std::optional<Steps> build(Config config, const Request& original) {
                           source.map(config.chunk_bytes, pixels)};
   const std::string fields =
       fmt::format(".chunk_bytes = {}, .filter_transposed = {}, .flat_source = {}, .flat_dest = {}",
-                  config.chunk_bytes, filter.transposed, source.is_flat(), flat_dest);
+                  config.chunk_bytes, filter.transposed, source.is_flat(), has_flat_dest(request));
   steps.push_back(hopper::make_step("im2col", request, tiling, fields,
                                     device::im2col::count_tiles(shape, tiling), maps,
                                     {.extents = shape.extents}));

@@ -37,9 +37,7 @@ class Feed {
       const Strides out = shape.dest_strides(), z = shape.extents.z_strides;
       const int pixel = tile.column * kTiling.columns + index;
       bool valid = pixel < static_cast<int>(positions_of(shape));
-      if constexpr (kConfig.flat_dest) return {pixel * out.spatial[0], pixel * z.spatial[0], valid};
-
-      Point<int> point = feed.position(pixel);
+      Point<int> point = kConfig.flat_dest ? Point<int>{0, {pixel, 0, 0}} : feed.position(pixel);
 #pragma unroll
       for (int axis = 0; axis < kAxes; ++axis) {
         if (walks[axis].phases == 1) continue;

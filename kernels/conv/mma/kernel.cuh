@@ -19,18 +19,16 @@ class Math {
   template <class A, class B, class Load>
   KILN_INLINE void accumulate(A a, B b, Load load_next) {
     constexpr int kParts = Layer::kConfig.depth / (2 * kHalfDepth);
-    const In* rows = a.elements + opaque(lane_offset<true, A>(warp_row<Layer>()));
-    const In* columns = b.elements + opaque(lane_offset<false, B>(warp_column<Layer>()));
+    const int row = opaque(A::swizzle(lane_offset<true, A>(warp_row<Layer>())));
+    const int column = opaque(B::swizzle(lane_offset<false, B>(warp_column<Layer>())));
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       const int depth = 2 * kHalfDepth * part;
       Fragment left[kRowFragments], right[kColumnFragments];
 #pragma unroll
-      for (int j = 0; j < kColumnFragments; ++j)
-        right[j] = load<false, B>(columns + B::offset(16 * j, depth));
+      for (int j = 0; j < kColumnFragments; ++j) right[j] = load<false>(b, column, 16 * j, depth);
 #pragma unroll
-      for (int i = 0; i < kRowFragments; ++i)
-        left[i] = load<true, A>(rows + A::offset(16 * i, depth));
+      for (int i = 0; i < kRowFragments; ++i) left[i] = load<true>(a, row, 16 * i, depth);
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i) {
 #pragma unroll
@@ -73,7 +71,11 @@ class Math {
 
   // ldmatrix can transpose only 16-bit elements.
   template <bool kIsA, class Tile>
-  static KILN_INLINE Fragment load(const In* own) {
+  static KILN_INLINE Fragment load(Tile tile, int lane_offset, int index, int depth) {
+    const int along = Tile::kAlongDepth ? depth : index;
+    const In* own = tile.elements +
+                    (Tile::kAccess.swizzled ? lane_offset ^ along : lane_offset + along) +
+                    (Tile::kAlongDepth ? index : depth) * Tile::kPitch;
     Fragment fragment;
     if constexpr (Tile::kAlongDepth || sizeof(In) == 2) {
       fragment = load_matrices<!Tile::kAlongDepth>(own);

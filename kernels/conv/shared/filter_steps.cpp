@@ -66,7 +66,7 @@ Slices::Slices(const Request& request, i64 wanted)
 }
 
 double Slices::estimated_us() const {
-  constexpr double kLaunchUs = 1.8, kBytesPerUs = 3.5e6;
+  constexpr double kLaunchUs = 1.9, kBytesPerUs = 3.7e6;
   return uses_workspace() ? kLaunchUs + static_cast<double>(workspace()) / kBytesPerUs : 0;
 }
 

@@ -97,6 +97,8 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
 bool is_viable(const Tiling& tiling, const TileCounts& tiles, i64 steps) {
   const int registers = tiling.accumulators() + tiling.spare_registers;
   if (registers > tiling.consumer_registers() || tiles.total() >= i64{1} << 30) return false;
+  // ptxas wants one instruction's accumulators to fit the registers that the kernel starts with.
+  if (tiling.columns / 2 + 32 > tiling.even_registers()) return false;
   switch (tiling.multicast) {
     case Multicast::kRows: return tiling.tile_blocks() % 2 == 0 && tiles.columns > 1;
     case Multicast::kColumns: return tiling.columns % 16 == 0 && tiles.rows % 2 == 0;

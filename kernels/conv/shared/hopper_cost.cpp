@@ -5,43 +5,78 @@
 namespace kiln::conv::hopper {
 namespace {
 
-constexpr double kClocksPerUs = 1700;
+// Fitted to timings of an H100 SXM; see docs/kernels.md. Rates are for each SM and clock.
+constexpr double kClocksPerUs = 1470;
+constexpr double kSharedBytes = 175;
+constexpr double kArrivingBytes = 68;
+constexpr double kL2Bytes = 42;  // with every SM loading
+constexpr double kClusterBytes = 10;
+constexpr double kLoadLatency = 1600;
+constexpr double kClocksPerStoredColumn = 6;
+constexpr double kDramBytesPerUs = 2.75e6;
+constexpr double kStartUs = 1.4;
+constexpr double kClusterStartUs = 0.12;
+// Two CTAs on an SM take no turns, so their epilogues often coincide.
+constexpr double kUnorderedOverlap = 1.17;
+// A dependent launch may put two CTAs on one SM while another has none.
+constexpr double kCrowding = 1.1;
 
-// Two limits that overlap, but not perfectly.
-double overlapped(double a, double b) {
-  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
+// The time of several things that overlap, but not perfectly: a norm of order 2^kSquarings.
+template <int kSquarings>
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (double time : times) {
+    for (int i = 0; i < kSquarings; ++i) time *= time;
+    sum += time;
+  }
+  for (int i = 0; i < kSquarings; ++i) sum = std::sqrt(sum);
+  return sum;
+}
+
+// Sharing a gather's pixels saves far more than the half that it should.
+double l2_bytes(const Request& request, Multicast multicast, const Work& work) {
+  const double columns_left = request.gathers() ? 0.1 : 0.5;
+  return work.row_bytes * (multicast == Multicast::kRows ? 0.5 : 1) +
+         work.column_bytes * (multicast == Multicast::kColumns ? columns_left : 1);
 }
 
 }  // namespace
 
 double estimate_us(const Request& request, const Tiling& tiling, const Work& work) {
-  const double sms = request.device.sm_count;
-  const double ctas =
-      static_cast<double>(work.tiles.paired(tiling.multicast).total()) * tiling.cluster();
-  const double usable = static_cast<double>(capacity(tiling, request.device)) / tiling.resident;
-  const double tiles_per_sm = std::ceil(ctas / usable);
-  const double steps = std::ceil(work.steps / tiling.split);
+  const auto ctas =
+      static_cast<double>(work.tiles.paired(tiling.multicast).total() * tiling.cluster());
+  const double busy = std::min(1.0, ctas / request.device.sm_count);
+  const double tiles =
+      std::ceil(ctas * tiling.resident / capacity(tiling, request.device));  // of the busiest SM
+  const double steps =
+      work.tiles.layers > 1 ? work.steps / tiling.split : std::ceil(work.steps / tiling.split);
+  const bool two_ctas = tiling.resident > 1 && tiles > 1;
 
-  const double products = steps * work.depth * tiling.tile_blocks();
-  const double arriving = steps * (work.row_bytes + work.column_bytes);
-  const double math = 0.9 * overlapped(products * tiling.columns / 2,
-                                       products * (tiling.columns / 4.0 + 16) + arriving / 128);
-  const double fetched =
-      steps * (work.row_bytes / (tiling.multicast == Multicast::kRows ? 2 : 1) +
-               work.column_bytes / (tiling.multicast == Multicast::kColumns ? 2 : 1));
-  const double load = std::max(arriving / 60, fetched / 38 * std::min(1.0, ctas / sms));
-  const double loop = std::max(math, load) + 0.1 * std::min(math, load);
+  const double products = work.depth * tiling.tile_blocks();
+  const double arriving = work.row_bytes + work.column_bytes;
+  const double in_flight = tiling.stages * (two_ctas ? 2 : 1);
+  const double loop =
+      steps *
+      overlapped<3>({products * tiling.columns / 2,
+                     (products * (tiling.columns + device::hopper::kBlockRows) * 32 + arriving) /
+                         kSharedBytes,
+                     arriving / kArrivingBytes,
+                     l2_bytes(request, tiling.multicast, work) * busy / kL2Bytes,
+                     steps * tiles > tiling.stages ? kLoadLatency / in_flight : 0});
 
-  const double epilogue =
-      250 + tiling.blocks * tiling.own_columns() * (tiling.store_vector == 8 ? 5.0 : 10.0);
-  const double split = tiling.split > 1 ? 600 + tiling.inbox_bytes() / 30.0 : 0;
-  const bool hidden = tiling.pingpong || tiling.resident > 1;
-  const double each =
-      (tiling.resident > 1 ? 1.05 : 1) *
-      (hidden ? std::max(loop, (loop + epilogue + split) / 2) : loop + epilogue + split);
-  const double chip = (tiles_per_sm - 1) * (each + split) + loop + epilogue + split;
-  const double start = (tiling.resident > 1 ? 1.3 : 1.5) + (tiling.cluster() > 1 ? 0.1 : 0);
-  return start + overlapped(chip / kClocksPerUs, request.bytes_moved() / 2.9e6);
+  const double exchange =
+      1.0 * tiling.inbox_bytes() * (tiling.split - 1) / tiling.split / kClusterBytes;
+  const double end = exchange + kClocksPerStoredColumn * tiling.blocks * tiling.own_columns() *
+                                    std::sqrt(tiling.tile_consumers());
+  double next_tile =
+      tiling.pingpong || two_ctas ? overlapped<3>({loop, (loop + end) / 2}) : loop + end;
+  if (two_ctas) next_tile *= kUnorderedOverlap;
+  const bool crowded = tiling.resident > 1 && tiles == 1 && busy > 0.5;
+  const double clocks =
+      (tiles - 1) * (next_tile + exchange) + loop * (crowded ? kCrowding : 1) + end;
+
+  return kStartUs + (tiling.cluster() > 1 ? kClusterStartUs : 0) +
+         overlapped<2>({clocks / kClocksPerUs, request.bytes_moved() / kDramBytesPerUs});
 }
 
 }  // namespace kiln::conv::hopper

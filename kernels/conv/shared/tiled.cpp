@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+
 #include <cmath>
 
 #include "conv/shared/filter_steps.h"
@@ -84,13 +85,6 @@ bool needs_wide_offsets(const Request& request) {
                    reach(shape.w_strides, shape.k, shape.c, [](int) { return 0; })}) >= 0x1p31;
 }
 
-i64 count_layers(const Shape& shape) {
-  i64 phases = 1;
-  for (const device::Axis& axis : shape.axes)
-    phases = std::min<i64>(phases * (shape.transposed() ? axis.stride : 1), 1 << 30);
-  return phases;
-}
-
 i64 count_tiles(const Shape& shape, int rows, int columns) {
   const auto sizes = matrix_sizes(shape);
   return ceil_div<i64>(sizes.rows, rows) * ceil_div<i64>(sizes.columns, columns) * shape.groups;
@@ -107,7 +101,19 @@ int loads_per_thread(const Config& c) {
   return (c.rows / c.a.vector + c.columns / c.b.vector) * c.depth / c.threads();
 }
 
-std::optional<Config> configure(const Request& request, const Tile& tile) {
+// Threads keep their place along a line, and must cover whole lines.
+bool divides_among_threads(const Config& c) {
+  const auto divides = [&](const Access& access, int extent) {
+    const int per_line = (access.along_depth ? c.depth : extent) / access.vector;
+    const int vectors = extent * c.depth / access.vector;
+    return c.threads() % per_line == 0 && (vectors % c.threads() == 0 || vectors < c.threads());
+  };
+  const int stored_per_line = (c.store_along_rows ? c.rows : c.columns) / c.store_vector;
+  return divides(c.a, c.rows) && divides(c.b, c.columns) && c.threads() % stored_per_line == 0 &&
+         loads_per_thread(c) <= kMaxLoadsPerThread;
+}
+
+std::optional<Config> configure(const Request& request, const Math& math, const Tile& tile) {
   const bool gathers = request.gathers();
   Config config{.rows = tile.rows,
                 .columns = tile.columns,
@@ -121,12 +127,14 @@ std::optional<Config> configure(const Request& request, const Tile& tile) {
                 .wide = needs_wide_offsets(request),
                 .element_bytes = request.element_bytes()};
   config.store_vector = config.store_along_rows ? 1 : output_vector(request);
-  if (config.threads() < std::max(tile.rows, tile.columns) ||
-      loads_per_thread(config) > kMaxLoadsPerThread)
-    return std::nullopt;
+  config.flat_dest = has_flat_dest(request);
+  for (Access* access : {&config.a, &config.b}) {
+    access->swizzled = math.uses_ldmatrix && (access->along_depth || config.element_bytes == 2);
+  }
+  if (!divides_among_threads(config)) return std::nullopt;
   // Each load of an element holds an address, which leaves no room beside the largest accumulators.
   const bool crowded =
-      tile.warp_rows * tile.warp_columns * size_of(request.sum_type()) >= 64 * 64 * 4;
+      tile.warp_rows * tile.warp_columns * size_of(request.sum_type()) >= 48 * 64 * 4;
   if (crowded && std::min(config.a.vector, config.b.vector) * config.element_bytes < kVectorBytes)
     return std::nullopt;
 
@@ -155,21 +163,22 @@ Slices slices_for(const Request& request, const Tile& tile, bool sliced) {
 std::string initialiser(const Config& c) {
   return fmt::format(
       "{{.rows = {}, .columns = {}, .depth = {}, .warp_rows = {}, .warp_columns = {},\n"
-      "      .stages = {}, .resident = {}, .a = {{{}, {}}}, .b = {{{}, {}}},\n"
-      "      .store_along_rows = {}, .store_vector = {}, .wide = {}, .element_bytes = {}}}",
+      "      .stages = {}, .resident = {}, .a = {{{}, {}, {}}}, .b = {{{}, {}, {}}},\n"
+      "      .store_along_rows = {}, .store_vector = {}, .flat_dest = {}, .wide = {}, "
+      ".element_bytes = {}}}",
       c.rows, c.columns, c.depth, c.warp_rows, c.warp_columns, c.stages, c.resident,
-      c.a.along_depth, c.a.vector, c.b.along_depth, c.b.vector, c.store_along_rows, c.store_vector,
-      c.wide, c.element_bytes);
+      c.a.along_depth, c.a.vector, c.a.swizzled, c.b.along_depth, c.b.vector, c.b.swizzled,
+      c.store_along_rows, c.store_vector, c.flat_dest, c.wide, c.element_bytes);
 }
 
 std::optional<Steps> build(const Math& math, const Tile& tile, bool sliced,
                            const Request& original) {
   const Slices slices = slices_for(original, tile, sliced);
   const Request request = slices.request();
-  const std::optional<Config> config = configure(request, tile);
+  const std::optional<Config> config = configure(request, math, tile);
   if (!config) return std::nullopt;
   const i64 ctas = count_tiles(request.shape, tile.rows, tile.columns) *
-                   count_layers(request.shape) * slices.count();
+                   count_phases(request.shape) * slices.count();
   return slices.finish(
       make_step({math.name, math.header, "tiled::Config", initialiser(*config)}, request,
                 {.grid = {ctas}, .block = {config->threads()}, .shared = config->shared_bytes()},
@@ -181,7 +190,7 @@ double estimate_us(const Request& request, const Math& math, const Config& confi
   constexpr double kClocksPerUs = 1700, kBytesPerClock = 36, kClocksPerLoad = 14,
                    kStepLatency = 700;
   const DeviceInfo& device = request.device;
-  const auto layers = static_cast<double>(count_layers(request.shape) * slices.count());
+  const auto layers = static_cast<double>(count_phases(request.shape) * slices.count());
   const double ctas =
       static_cast<double>(count_tiles(request.shape, config.rows, config.columns)) * layers;
   const double steps = std::ceil(static_cast<double>(count_steps(request, config.depth)) / layers);
@@ -220,7 +229,7 @@ std::string refusal(const Request& request) {
   }
   const auto sizes = matrix_sizes(shape);
   const double ctas =
-      static_cast<double>(count_tiles(shape, 32, 32)) * static_cast<double>(count_layers(shape));
+      static_cast<double>(count_tiles(shape, 32, 32)) * static_cast<double>(count_phases(shape));
   if (std::max({ctas, 1.0 * sizes.rows, 1.0 * sizes.columns, 1.0 * count_steps(request, 1)}) >
       0x1p31 - 0x1p16) {
     return "counts pixels, tiles and a filter's elements in 31 bits";
@@ -234,7 +243,7 @@ std::vector<Variant> variants(const Request& request, const Math& math) {
     for (const bool sliced : {false, true}) {
       if (sliced && request.gathers()) continue;
       const Slices slices = slices_for(request, tile, sliced);
-      const std::optional<Config> config = configure(slices.request(), tile);
+      const std::optional<Config> config = configure(slices.request(), math, tile);
       if (!config || sliced != slices.uses_workspace()) continue;
       all.push_back({fmt::format("{}x{}x{}/warp{}x{}{}", tile.rows, tile.columns, config->depth,
                                  tile.warp_rows, tile.warp_columns, sliced ? "/sliced" : ""),

@@ -21,6 +21,7 @@ struct Math {
   std::string_view name;  // its namespace in kiln::device
   std::string_view header;
   std::span<const Tile> tiles;
+  bool uses_ldmatrix;
   double macs_per_clock;  // that an SM reaches
 };
 

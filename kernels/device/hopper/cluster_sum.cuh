@@ -22,24 +22,31 @@ class ClusterSum {
   KILN_INLINE void init() const {
     const int units = larger(0, smaller(+kOwnUnits, kUnits - rank_ * kOwnUnits));
     arrived_.init(1);
-    arrived_.arrive_expecting(units * kTiling.tile_blocks() * kTiling.split * kUnitBytes);
+    arrived_.arrive_expecting(units * kTiling.tile_blocks() * (kTiling.split - 1) * kUnitBytes);
   }
 
   // Columns past the tile's last come back as garbage.
   KILN_INLINE void operator()(const Accumulators<kTiling.blocks, kTiling.columns>& partial,
                               Accumulators<kTiling.blocks, kTiling.own_columns()>& total,
                               int consumer) const {
-    const char* mine = shared_memory() + consumer * kTiling.blocks * kOwnUnits * kUnitBytes +
-                       threadIdx.x % kWarpgroup * 16;
+    char* mine = shared_memory() + consumer * kTiling.blocks * kOwnUnits * kUnitBytes +
+                 threadIdx.x % kWarpgroup * 16;
     sync_cluster();  // every CTA is done with the operands that the inbox overwrites
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       const int owner = unit / kOwnUnits;
-      const u32 inbox = in_cta(shared_address(mine) + rank_ * kRankBytes, owner);
+
 #pragma unroll
       for (int block = 0; block < kTiling.blocks; ++block) {
-        push(inbox + (block * kOwnUnits + unit % kOwnUnits) * kUnitBytes, &partial[block][4 * unit],
-             in_cta(arrived_.address, owner));
+        char* slot =
+            mine + rank_ * kRankBytes + (block * kOwnUnits + unit % kOwnUnits) * kUnitBytes;
+        const float* values = &partial[block][4 * unit];
+        // The network between SMs is slow, so a CTA's own share stays off it.
+        if (owner == rank_) {
+          *reinterpret_cast<Vector<float, 4>*>(slot) = {values[0], values[1], values[2], values[3]};
+        } else {
+          push(in_cta(shared_address(slot), owner), values, in_cta(arrived_.address, owner));
+        }
       }
     }
     arrived_.wait_for_cluster(0);

@@ -14,6 +14,9 @@ namespace kiln::device::tiled {
 struct Access {
   bool along_depth = true;
   int vector = 1;
+  // Against bank conflicts, lines are permuted 16 bytes at a time, or else padded. Permuting suits
+  // ldmatrix, and keeps cp.async's writes aligned.
+  bool swizzled = false;
 };
 
 struct Config {
@@ -28,14 +31,16 @@ struct Config {
   Access b;
   bool store_along_rows = false;
   int store_vector = 1;
-  bool wide = false;  // offsets need 64 bits
+  bool flat_dest = false;  // a gather's output pixels lie at one stride
+  bool wide = false;       // offsets need 64 bits
   int element_bytes = 2;
 
   [[nodiscard]] KILN_CONSTEXPR int threads() const {
     return 32 * (rows / warp_rows) * (columns / warp_columns);
   }
-  // In elements. The padding makes fragment loads free of bank conflicts.
+  // In elements.
   [[nodiscard]] KILN_CONSTEXPR int pitch(Access access, int extent) const {
+    if (access.swizzled) return access.along_depth ? depth : extent;
     return access.along_depth ? depth + 16 / element_bytes : extent + 8;
   }
   [[nodiscard]] KILN_CONSTEXPR int tile_bytes(Access access, int extent) const {

@@ -26,6 +26,14 @@ struct SharedTile {
     return kAlongDepth ? index * kPitch + depth : depth * kPitch + index;
   }
 
+  // Moving on by a multiple of 8 lines commutes with this, and moving along a line is an XOR.
+  static KILN_INLINE u32 swizzle(u32 offset) {
+    constexpr u32 kChunk = 16 / sizeof(In);
+    constexpr u32 kChunks = kPitch / kChunk;
+    if constexpr (!kAccess.swizzled) return offset;
+    return offset ^ (offset / (larger(kChunks, 8U) * kChunk) % smaller(kChunks, 8U) * kChunk);
+  }
+
   In* elements;
 };
 
@@ -101,8 +109,9 @@ class Loader {
     return reinterpret_cast<Term*>(shared_memory()) + (kIsA ? 0 : kConfig.rows);
   }
   static KILN_INLINE In* target(int stage, int pass) {
-    return Tile(stage).elements + (line(0) * Tile::kPitch + along()) +
-           pass * kLinesPerPass * Tile::kPitch;
+    const int lines = pass * kLinesPerPass;
+    return Tile(stage).elements + Tile::swizzle((line(0) + lines % 8) * Tile::kPitch + along()) +
+           lines / 8 * 8 * Tile::kPitch;
   }
 
   KILN_INLINE bool inside(const Term& outer, const Term& depth) const {

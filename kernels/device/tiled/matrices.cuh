@@ -95,8 +95,8 @@ class GatherMatrices {
   }
 
   KILN_INLINE Spot dest_row(int pixel) const {
-    Point<int> point = position(pixel);
     bool valid = pixel < positions_of(shape_);
+    Point<int> point = Layer::kConfig.flat_dest ? Point<int>{0, {pixel, 0, 0}} : position(pixel);
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {
       if (walks()[axis].phases == 1) continue;
