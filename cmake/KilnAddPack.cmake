@@ -8,8 +8,11 @@ function(kiln_add_pack name)
     message(FATAL_ERROR
       "usage: kiln_add_pack(NAME PACK folder ARCHS arch... [OUTPUT folder] [EMBED target])")
   endif()
+  set(clear)
   if(NOT arg_OUTPUT)
-    set(arg_OUTPUT ${name}.kpack)
+    set(arg_OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/${name}.kpack")
+    # This folder is the build's own, so even a damaged pack there may go.
+    set(clear COMMAND "${CMAKE_COMMAND}" -E rm -rf "${arg_OUTPUT}")
   endif()
   cmake_path(ABSOLUTE_PATH arg_PACK NORMALIZE)
   cmake_path(ABSOLUTE_PATH arg_OUTPUT BASE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}" NORMALIZE)
@@ -34,6 +37,7 @@ function(kiln_add_pack name)
   endif()
   file(MAKE_DIRECTORY "${generated}")
   add_custom_command(OUTPUT ${outputs}
+    ${clear}
     COMMAND kiln::cli pack build "${arg_PACK}" --arch "${archs}" -o "${arg_OUTPUT}"
     ${embed}
     COMMAND "${CMAKE_COMMAND}" -E touch "${generated}/stamp"

@@ -102,17 +102,19 @@ class ImageResolver::State {
 
   // A cubin for the device, then source if there is a compiler, then PTX.
   Entry find(Request& request) const {
-    const auto& [pack, kernel, arch, images, snapshot, source, key] = request;
-    Entry entry{.spec = kernel.spec, .arch = arch, .source = source};
-    const auto from_images = [&entry, &request, this](const KernelImage* own, PackPath::Kind kind) {
+    const KernelData& kernel = request.kernel;
+    const Arch arch = request.arch;
+    Entry entry{.spec = kernel.spec, .arch = arch, .source = request.source};
+    const auto from_images = [&](const KernelImage* own, PackPath::Kind kind) {
       if (own != nullptr) {
-        entry.code = load_image(request.kernel, *own);
+        entry.code = load_image(kernel, *own);
+        entry.source.reset();
       } else if (request.source) {
-        entry.code = packs().find(*request.source, request.arch, kind).value_or(CompiledKernel());
+        entry.code = packs().find(*request.source, arch, kind).value_or(CompiledKernel());
       }
       return entry.code.image != nullptr;
     };
-    if (from_images(images.native, PackPath::Kind::kNative)) return entry;
+    if (from_images(request.images.native, PackPath::Kind::kNative)) return entry;
     const Compiler* compiler = kernel.source ? Compiler::find() : nullptr;
     if (compiler != nullptr && compiler->can_target(arch)) {
       if (auto result = compiler_.compile(*compiler, kernel, compiler->target(arch),
@@ -122,7 +124,7 @@ class ImageResolver::State {
         return entry;
       }
     }
-    if (from_images(images.portable, PackPath::Kind::kPortable)) return entry;
+    if (from_images(request.images.portable, PackPath::Kind::kPortable)) return entry;
     throw explain_failure(request, compiler);
   }
 

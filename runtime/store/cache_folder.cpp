@@ -121,7 +121,9 @@ void CacheFolder::account(std::uint64_t bytes, std::uint64_t limit) const {
   if (!usage || ::write(usage.get(), marks.data(), marks.size()) < 0) {
     prune(limit);  // which counts afresh
   } else if (size_of_file(usage) * kUnit > limit) {
-    prune(limit - limit / 10);  // the slack spreads the cost of listing over many inserts
+    // The slack spreads the cost of listing over many inserts. More would make one of them wait
+    // long, as some file systems take milliseconds to remove a file.
+    prune(limit - limit / 32);
   }
 }
 

@@ -183,6 +183,10 @@ Expression Expression::parse(std::string_view text, std::span<const Param> param
     return Expression(steps[0].value);
   }
   Expression expression;
+  if (steps[0].operand == Operand::kScalar) {
+    if (steps.size() == 1) expression.shift_ = 0;
+    if (steps.size() == 2 && steps[1].op == Op::kCdivShift) expression.shift_ = steps[1].value;
+  }
   expression.steps_ = std::move(steps);
   expression.text_ = text;
   return expression;
@@ -209,9 +213,7 @@ inline bool Expression::apply(Op op, std::int64_t left, std::int64_t right, std:
     case Op::kLoad: result = right; return true;
     case Op::kMin: result = std::min(left, right); return true;
     case Op::kMax: result = std::max(left, right); return true;
-    case Op::kCdivShift:
-      result = (left >> right) + ((left & ((std::int64_t{1} << right) - 1)) != 0 ? 1 : 0);
-      return true;
+    case Op::kCdivShift: result = cdiv_shift(left, right); return true;
     case Op::kDiv:
       if (divisible) result = left / right;
       return divisible;

@@ -28,7 +28,9 @@ class Expression {
   // kInvalidArgument on overflow or division by zero, and otherwise allocates nothing.
   [[nodiscard]] std::int64_t evaluate(std::span<const std::int64_t> scalars,
                                       std::int64_t sm_count) const {
-    return steps_.empty() ? constant_ : run(scalars, sm_count);
+    if (steps_.empty()) return constant_;
+    if (shift_ < 0) return run(scalars, sm_count);
+    return cdiv_shift(scalars[static_cast<std::size_t>(steps_[0].value)], shift_);
   }
 
   [[nodiscard]] std::optional<std::int64_t> constant() const {
@@ -60,11 +62,15 @@ class Expression {
     std::int64_t value;
   };
 
+  static std::int64_t cdiv_shift(std::int64_t value, std::int64_t shift) {
+    return (value >> shift) + ((value & ((std::int64_t{1} << shift) - 1)) != 0 ? 1 : 0);
+  }
   static bool apply(Op op, std::int64_t left, std::int64_t right, std::int64_t& result);
   [[nodiscard]] std::int64_t run(std::span<const std::int64_t> scalars,
                                  std::int64_t sm_count) const;
 
   std::int64_t constant_ = 0;
+  std::int64_t shift_ = -1;  // k for cdiv(n, 2^k), the usual grid, and 0 for a bare n
   std::vector<Step> steps_;
   std::string text_;
 };

@@ -120,6 +120,8 @@ class Scanner {
     const std::size_t begin = at_;
     const std::string& name = word();
     if (name == "define") {
+      skip_blanks();
+      word();  // which may be __has_include, for compilers that lack it
       macro_ = at_;
     } else if (name == "include" || name == "include_next") {
       header_name({.begin = begin, .next = name.ends_with("_next")});

@@ -107,7 +107,39 @@ class Builder {
   std::size_t values_ = 0;
 };
 
+void put_string(std::string& out, std::string_view text) {
+  out.append(fmt::format_int(text.size()).c_str()).append(1, ':').append(text);
+}
+
+void flatten(std::string& out, const Json& value) {
+  if (value.is_string()) {
+    put_string(out, value.get_ref<const std::string&>());
+  } else if (value.is_object()) {
+    out += '{';
+    for (const auto& [key, item] : value.get_ref<const Json::object_t&>()) {
+      put_string(out, key);
+      flatten(out, item);
+    }
+    out += '}';
+  } else if (value.is_array()) {
+    out += '[';
+    for (const Json& item : value) flatten(out, item);
+    out += ']';
+  } else if (value.is_number()) {
+    out += value.is_number_float() ? fmt::format("{:.17g};", value.get<double>())
+                                   : fmt::format("{};", value.get<std::int64_t>());
+  } else {
+    out += value.dump();
+  }
+}
+
 }  // namespace
+
+void add_json(Hasher& hasher, const Json& value) {
+  std::string flat;
+  flatten(flat, value);
+  hasher.add(flat);
+}
 
 Json parse_json(std::string_view text, std::string_view origin, std::string_view streamed,
                 const std::function<void(const Json&)>& take) {
@@ -139,9 +171,11 @@ void Field::require(bool holds, std::string_view expected) const {
 
 std::optional<Field> Field::find(std::string_view key) const {
   require(value_->is_object(), "an object");
-  const auto found = value_->find(key);
-  if (found == value_->end() || found->is_null()) return std::nullopt;
-  return Field(*found, *this, found.key(), 0);
+  // Objects are small and most keys differ in length, so this beats the map's own search.
+  for (const auto& [name, value] : value_->get_ref<const Json::object_t&>()) {
+    if (name == key && !value.is_null()) return Field(value, *this, name, 0);
+  }
+  return std::nullopt;
 }
 
 Field Field::at(std::string_view key) const {

@@ -22,6 +22,9 @@ inline constexpr std::size_t kMaxJsonNesting = 64;
 Json parse_json(std::string_view text, std::string_view origin, std::string_view streamed = {},
                 const std::function<void(const Json&)>& take = {});
 
+// Adds `value` to a digest. Layout, the order of keys and the spelling of numbers play no part.
+void add_json(Hasher& hasher, const Json& value);
+
 // A value that knows its place, so that a complaint can say "pack.json: kernels[2].grid[0]: ...".
 // It refers to its parent, which must outlive it.
 class Field {

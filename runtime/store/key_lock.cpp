@@ -65,7 +65,7 @@ Descriptor acquire(const fs::path& path, milliseconds patience) {
       if (!removed) break;
     }
     std::this_thread::sleep_for(pause);
-    pause = std::min(2 * pause, milliseconds(20));
+    pause = std::min(2 * pause, milliseconds(4));
   }
   return Descriptor();
 }

@@ -163,7 +163,8 @@ class Reader {
       const Digest stated = digest->digest();
       read_file_digests(top);
       document.erase("digest");
-      if (seal_.add(document.dump()).finish() != stated) {
+      add_json(seal_, document);
+      if (seal_.finish() != stated) {
         top.reject(
             "the content doesn't match its digest: it is damaged, or was edited (to edit a built "
             "pack, remove \"digest\")");
@@ -183,7 +184,7 @@ class Reader {
     try {
       const std::string place = fmt::format("kernels[{}]", pack_->kernels.size());
       add_kernel(Field(json, origin_, place));
-      seal_.add(json.dump());
+      add_json(seal_, json);
     } catch (const Error&) {
       first_error_ = std::current_exception();
     }

@@ -1,5 +1,7 @@
 #include "store/pack_files.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "base/fail.h"
@@ -16,10 +18,10 @@ bool looks_like_text(std::string_view start) {
          start.starts_with("\xFE\xFF");
 }
 
-bool is_hidden_or_cache(const fs::path& folder) {
+bool is_left_out(const fs::path& folder) {
   std::error_code ignored;
   return folder.filename().native().starts_with('.') ||
-         fs::exists(folder / "CACHEDIR.TAG", ignored);
+         fs::exists(folder / "CACHEDIR.TAG", ignored) || fs::exists(folder / "pack.json", ignored);
 }
 
 }  // namespace
@@ -109,7 +111,7 @@ std::vector<std::string> PackFiles::list(const std::string& folder, int depth) c
     std::error_code ignored;
     if (it->is_regular_file(ignored)) {
       paths.push_back(it->path().lexically_relative(top));
-    } else if (it.depth() >= depth || is_hidden_or_cache(*it)) {
+    } else if (it.depth() >= depth || is_left_out(*it)) {
       it.disable_recursion_pending();
     }
   }
@@ -125,9 +127,10 @@ std::vector<std::string> PackFiles::text_files(const std::string& folder) const 
   std::erase_if(paths, [&](const std::string& path) {
     // Building a pack adds these, and must leave its sources with the digest that they had.
     if (path == "pack.json" || path.ends_with(".ptx")) return true;
-    const fs::path file = root_ / folder / path;
-    return !looks_like_text(on_disk() ? read_file_start(file, kSample)
-                                      : memory_.at(file).substr(0, kSample));
+    const std::string name = folder.empty() ? path : fmt::format("{}/{}", folder, path);
+    const fs::path file = root_ / name;
+    if (!on_disk()) return !looks_like_text(std::string_view(memory_.at(name)).substr(0, kSample));
+    return ::access(file.c_str(), R_OK) != 0 || !looks_like_text(read_file_start(file, kSample));
   });
   return paths;
 }

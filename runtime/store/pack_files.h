@@ -38,7 +38,7 @@ class PackFiles {
   [[nodiscard]] std::string read(const std::string& path, std::uint64_t limit) const;
   [[nodiscard]] std::string read_text(const std::string& path) const;
   // The files under `folder`, at most `depth` folders down, relative to it and sorted. Hidden
-  // folders and caches are left out.
+  // folders, caches and other packs are left out.
   [[nodiscard]] std::vector<std::string> list(const std::string& folder, int depth) const;
   // Those of any depth that could be headers.
   [[nodiscard]] std::vector<std::string> text_files(const std::string& folder) const;

@@ -143,9 +143,10 @@ std::string render_manifest(const PackDraft& draft, Files& files) {
   Json kernels = Json::array();
   for (const PackDraft::Kernel& kernel : draft.kernels) {
     kernels.push_back(to_json(kernel, files));
-    seal.add(kernels.back().dump());
+    add_json(seal, kernels.back());
   }
-  top["digest"] = seal.add(top.dump()).finish().hex();
+  add_json(seal, top);
+  top["digest"] = seal.finish().hex();
   top["kernels"] = std::move(kernels);
   return layout(top, 0) + "\n";
 }

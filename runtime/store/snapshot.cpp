@@ -107,6 +107,7 @@ class SnapshotBuilder {
     std::string path;
     std::string shown;            // in messages and __FILE__: relative to its include folder
     std::size_t next_folder = 0;  // where #include_next goes on
+    bool offered = false;         // nothing is known to include it
   };
 
   std::string read(const File& file) {
@@ -172,6 +173,9 @@ class SnapshotBuilder {
           unit_.disk_ ? "cannot open source file" : "this path leaves the pack, or is missing:";
       return use.test ? "0" : fmt::format("error {} {}", why, string_literal(use.name));
     }
+    if (use.name == "stdio.h" || use.name == "cstdio") {  // printf is built in
+      return use.test ? "1" : "";
+    }
     if (const auto standard = standard_header(use.name)) {
       const std::string name = fmt::format("{}{}", kNowhere, use.name);
       external_.insert("cuda/std/" + *standard);
@@ -210,8 +214,13 @@ class SnapshotBuilder {
   void translate_headers() {
     for (; !unread_.empty(); unread_.pop_front()) {
       const File& file = unread_.front();
-      std::string text = translate(read(file), file);
-      result_.headers[enlist(file)] = std::move(text);
+      std::string& text = result_.headers[enlist(file)];
+      try {
+        text = translate(read(file), file);
+      } catch (const Error& error) {
+        if (!file.offered || error.code() == ErrorCode::kUnsupported) throw;
+        text = fmt::format("#error cannot read {} as text\n", string_literal(file.shown));
+      }
     }
   }
 
@@ -219,7 +228,8 @@ class SnapshotBuilder {
   void offer_every_file() {
     const auto offer = [&](const std::string& name, const File& from) {
       if (result_.headers.contains(name)) return;
-      if (const auto file = find({.name = name, .quoted = true}, from)) {
+      if (auto file = find({.name = name, .quoted = true}, from)) {
+        file->offered = true;
         result_.headers[name] = fmt::format("#include <{}>\n", enlist(*file));
       }
     };

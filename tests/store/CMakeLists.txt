@@ -15,7 +15,6 @@ add_dependencies(store_test store_exit_helper)
 if(KILN_BUILD_CLI)
   kiln_add_test(store_command_test SOURCES commands/*.cpp LIBRARIES store_test_helpers kiln_tools)
   add_dependencies(store_command_test kiln_cli kiln_fake_driver)
-  include(${PROJECT_SOURCE_DIR}/cmake/KilnAddPack.cmake)
   kiln_add_pack(embedded_saxpy PACK ../data/saxpy.kpack ARCHS sm_80 sm_90a EMBED store_command_test)
 
   kiln_add_test(store_gpu_test GPU SOURCES gpu/*.cpp LIBRARIES store_test_helpers kiln_tools)

@@ -156,8 +156,8 @@ TEST_F(Cache, StaysWithinItsBytesAndKeepsWhatIsUsed) {
     if (i == 50) fs::remove(root / "kiln-v1/usage");
   }
   for (int i = 1; i < 100; ++i) {
-    if (i < 80 || i > 84) {
-      EXPECT_EQ(cache.find(entry(i).key.digest()).has_value(), i > 84) << i;
+    if (i < 81 || i > 82) {
+      EXPECT_EQ(cache.find(entry(i).key.digest()).has_value(), i > 82) << i;
     }
   }
   EXPECT_FALSE(cache.store(entry(200, kLimit)));

@@ -51,7 +51,7 @@ TEST_F(Key, CoversAngledHeadersInFoldersThatOptionsName) {
 }
 
 TEST_F(Key, CoversHeadersNamedByAMacro) {
-  folder.write({{"b/x/v1.h", "#define V 1"}});
+  folder.write({{"b/x/v1.h", "#define V 1"}, {"b/data.bin", std::string(999, 'x') + '\0'}});
   expect_edit_is_seen("#define TEXT(a) #a\n#define NAME(n) TEXT(x/v##n.h)\n#include NAME(1)",
                       with_folders(), {{"b/x/v1.h", "#define V 2"}});
 }
@@ -194,7 +194,7 @@ TEST_F(Key, LogsComeWholeAndFailuresAreNotStored) {
 TEST_F(Key, OrdinarySourceCompiles) {
   // The user's info.h must not take the place of the one inside cooperative groups.
   const std::string prefix =
-      "#include <cstdint>\n#include <type_traits>\n#include \"info.h\"\n"
+      "#include <cstdio>\n#include <cstdint>\n#include <type_traits>\n#include \"info.h\"\n"
       "#include <cooperative_groups.h>\n"
       "template <class T> concept Whole = std::is_integral_v<T>;\n"
       "static_assert(Whole<std::uint8_t> && kMine);";

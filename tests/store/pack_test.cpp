@@ -10,7 +10,7 @@ namespace kiln::store_test {
 namespace {
 
 constexpr const char* kFull = "tests/store/data/full.kpack";
-// Written by the first release, with NVRTC 13.0. It must stay readable.
+// Built with NVRTC 13.0. It must stay readable, so it is never built again.
 constexpr const char* kSealed = "tests/store/data/sealed.kpack";
 
 CompiledKernel resolve(const KernelPack& pack, std::string_view name, Arch arch, bool jit = true) {
@@ -126,6 +126,12 @@ TEST(Pack, RefusesFilesPastItsLimitsOrOutsideIt) {
   fs::remove(folder / "p/saxpy.cu");
   fs::create_symlink("../out.h", folder / "p/saxpy.cu");
   EXPECT_THAT(error_from(ErrorCode::kBadFormat, compile), HasSubstr("leaves the pack"));
+  fs::copy(kSealed, folder / "q", fs::copy_options::recursive);
+  for (const auto& image : fs::directory_iterator(folder / "q/images")) {
+    fs::resize_file(image, kMaxImageBytes + 1);
+  }
+  EXPECT_THAT(verify_pack(KernelPack::open(folder / "q")),
+              ElementsAre(HasSubstr("limit of 1 GiB"), HasSubstr("limit of 1 GiB")));
   fs::resize_file(folder / "p/pack.json", kMaxManifestBytes + 1);
   EXPECT_THAT(error_from(ErrorCode::kBadFormat, compile), HasSubstr("limit of 16 MiB"));
   EXPECT_THAT(error_from(ErrorCode::kNotFound, [&] { KernelPack::open(folder / "none"); }),
@@ -186,6 +192,13 @@ TEST(Images, CubinThenSourceThenPtx) {
       AllOf(HasSubstr("no code for sm_75"), HasSubstr("sm_86 cubin"), HasSubstr("KILN_JIT")));
 }
 
+// The file is from: nvcc -fatbin -arch=sm_80, on a kernel that stores 42.
+TEST(Images, AFatbinIsLeftToTheDriver) {
+  const std::string fatbin = content_of("tests/store/data/answer.fatbin");
+  EXPECT_EQ(*resolve(image_pack(fatbin), "k", kHopper).image, fatbin);
+  error_from(ErrorCode::kBadFormat, [&] { image_pack(fatbin.substr(0, fatbin.size() - 1)); });
+}
+
 TEST(Images, SpecificPtxRunsOnItsArchitectureOnly) {
   const auto pack = image_pack(ptx("sm_90a", "8.0"));
   EXPECT_EQ(resolve(pack, "k", kHopper).symbol, "k");
@@ -234,8 +247,6 @@ TEST(Images, OneThatIsCutShortIsRefused) {
     error_from(ErrorCode::kBadFormat, [&] { image_pack(cubin.substr(0, size)); });
   }
   error_from(ErrorCode::kBadFormat, [] { image_pack(ptx().substr(0, ptx().size() - 3)); });
-  error_from(ErrorCode::kBadFormat,
-             [] { image_pack({"\x50\xED\x55\xBA\1\0\x10\0\1\0\0\0\0\0\0\0", 16}); });
   const std::string saved = "\xEF\xBB\xBF" + replaced(ptx(), "\n", "\r\n") + '\0';
   EXPECT_EQ(*resolve(image_pack(saved), "k", kHopper).image, ptx());
 }

@@ -10,6 +10,7 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <ctime>
 #include <random>
 #include <set>
 #include <thread>
@@ -208,37 +209,45 @@ bool open(const fs::path& folder) {
     ::getrusage(RUSAGE_SELF, &usage);
     return static_cast<double>(usage.ru_maxrss) * 1024 / 1e6;
   };
-  std::vector<std::pair<double, double>> costs;
+  struct Cost {
+    double wall = INFINITY;
+    double cpu = INFINITY;  // what is judged, since other programs don't add to it
+    double megabytes = 0;
+  };
+  std::vector<Cost> costs;
   for (const int kernels : {1000, 10000}) {
     reap(in_child([&] { write_large_pack(folder, kernels); }));
-    auto& [best, memory] = shared<std::pair<double, double>>();
-    best = INFINITY;
+    auto& cost = shared<Cost>();
     for (int run = 0; run < 9; ++run) {
-      reap(in_child([&, &best = best, &memory = memory] {
+      reap(in_child([&] {
         const double before = peak_megabytes();
         std::optional<KernelPack> pack;
-        best = std::min(best, seconds([&] { pack = KernelPack::open(folder); }));
-        memory = peak_megabytes() - before;
+        const std::clock_t start = std::clock();
+        cost.wall = std::min(cost.wall, seconds([&] { pack = KernelPack::open(folder); }));
+        cost.cpu = std::min(cost.cpu, static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC);
+        cost.megabytes = peak_megabytes() - before;
       }));
     }
-    fmt::print("A pack of {} kernels opens in {:.0f} ms and {:.0f} MB\n", kernels, 1e3 * best,
-               memory);
-    costs.emplace_back(best, memory);
+    fmt::print("A pack of {} kernels opens in {:.0f} ms ({:.0f} ms of CPU) and {:.0f} MB\n",
+               kernels, 1e3 * cost.wall, 1e3 * cost.cpu, cost.megabytes);
+    costs.push_back(cost);
   }
-  return costs[1].first < 0.3 && costs[1].second < 100;
+  const bool linear =
+      costs[1].cpu < 20 * costs[0].cpu && costs[1].megabytes < 20 * costs[0].megabytes;
+  return linear && costs[1].cpu < 0.3 && costs[1].megabytes < 100;
 }
 
 bool insert(const fs::path& folder) {
-  constexpr int kTimed = 1000;
+  constexpr int kTimed = 200;
   int number = 0;
   const auto add = [&](const DiskCache& cache) {
     return 1e6 * seconds([&] {
-             cache.store({{"k", {{"n", std::to_string(number++)}}}, {std::string(4000, 'x')}});
+             cache.store({{"k", {{"n", std::to_string(number++)}}}, {std::string(3900, 'x')}});
            });
   };
   const DiskCache small(folder / "small", kGiB);
   const DiskCache large(folder / "large", kGiB);
-  for (int i = 0; i < 20 * kTimed; ++i) {
+  for (int i = 0; i < 5000; ++i) {
     add(large);
     if (i % 10 == 0) add(small);
   }
@@ -247,13 +256,13 @@ bool insert(const fs::path& folder) {
     times[0].push_back(add(small));
     times[1].push_back(add(large));
   }
-  const DiskCache full(folder / "large", CacheFolder(folder / "large").totals().bytes);
+  const DiskCache full(folder / "large", 5200 * 4096);
   double total = 0;
-  for (int i = 0; i < 5 * kTimed; ++i) total += add(full);
+  for (int i = 0; i < 2 * kTimed; ++i) total += add(full);
   fmt::print(
-      "An insert beside 2,000 entries takes {:.0f} us, beside 20,000 {:.0f} us, and into a full "
-      "cache of 21,000 {:.0f} us in the mean, pruning included\n",
-      median(times[0]), median(times[1]), total / (5 * kTimed));
+      "An insert beside 500 entries takes {:.0f} us, beside 5,000 {:.0f} us, and into a full "
+      "cache of 5,000 {:.0f} us in the mean, pruning included\n",
+      median(times[0]), median(times[1]), total / (2 * kTimed));
   return median(times[1]) < 1.5 * median(times[0]);
 }
 

@@ -61,6 +61,15 @@ TEST_F(StoreGpu, ABuiltPackRunsWithNoCompiler) {
   EXPECT_EQ(tools::read_npy(folder / "out/out.npy").bytes, bytes_of(expected));
 }
 
+TEST_F(StoreGpu, AFatbinRuns) {
+  if (manager.device().arch.major < 8) GTEST_SKIP() << "the fatbin is for sm_80 and later";
+  const std::string fatbin = content_of("tests/store/data/answer.fatbin");
+  const auto pack = KernelPack::from_image(std::as_bytes(std::span(fatbin)), {{.name = "k"}});
+  const DevicePtr out = upload("....");
+  manager.get(pack, "k")->launch(Geometry{}, *stream, out);
+  EXPECT_EQ(download(out, 4), bytes_of<int>({42}));
+}
+
 TEST_F(StoreGpu, AnAkgKernelFitsItsBlockByTheRegisterCap) {
   // With 96 values live, the driver would take more registers than 1024 threads can have.
   constexpr int kValues = 96;
