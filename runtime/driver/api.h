@@ -48,6 +48,7 @@
   X(module_load, cuModuleLoadDataEx, 2010)                                \
   X(module_unload, cuModuleUnload, 2000)                                  \
   X(module_get_function, cuModuleGetFunction, 2000)                       \
+  X(module_get_global, cuModuleGetGlobal, 3020)                           \
   X(func_load, cuFuncLoad, 12040)                                         \
   X(func_get_attribute, cuFuncGetAttribute, 2020)                         \
   X(func_set_attribute, cuFuncSetAttribute, 9000)                         \

@@ -26,7 +26,7 @@ inline CUcontext current_context() {
 class ContextScope {
  public:
   // The stream's context. Default streams use the current one, or else the device's primary one.
-  ContextScope(Stream stream, int fallback_ordinal) {
+  [[gnu::always_inline]] ContextScope(Stream stream, int fallback_ordinal) {
     CUcontext current = current_context();
     context_.handle = current;
     if (!is_default(stream)) {

@@ -157,8 +157,7 @@ void Function::check_limits(const Geometry& geometry) const {
   if (geometry.cluster != kOne || compiled_cluster_ != kOne) check_cluster(geometry);
 }
 
-// Covers the usual launch with a few comparisons. check_limits has the last word on the rest.
-inline bool Function::plainly_fits(const Geometry& geometry) const {
+bool Function::is_plain(const Geometry& geometry) const {
   const auto within = [](const Dim3& size, const Dim3& most) {
     return std::min({size.x, size.y, size.z}) >= 1 && size.x <= most.x && size.y <= most.y &&
            size.z <= most.z;
@@ -166,27 +165,20 @@ inline bool Function::plainly_fits(const Geometry& geometry) const {
   return within(geometry.grid, device_.max_grid) && within(geometry.block, device_.max_block) &&
          volume(geometry.block) <= resources_.max_threads && geometry.shared >= 0 &&
          geometry.shared <= max_dynamic_shared_ && geometry.cluster == kOne &&
-         compiled_cluster_ == kOne;
+         compiled_cluster_ == kOne && !geometry.cooperative && !geometry.dependent;
 }
 
 void Function::launch(const Geometry& geometry, void** params, Stream stream) const {
-  const bool plain = plainly_fits(geometry);
-  if (!plain) check_limits(geometry);
+  if (is_plain(geometry)) return launch_plain(geometry, geometry.grid.x, params, stream);
+  check_limits(geometry);
   if (captures(stream)) module_->pin_to_capture(stream);
-  CUresult result = CUDA_SUCCESS;
-  if (plain && !geometry.cooperative && !geometry.dependent) {
-    const Dim3& grid = geometry.grid;
-    const Dim3& block = geometry.block;
-    result = api().launch(handle_, grid.x, grid.y, grid.z, block.x, block.y, block.z,
-                          geometry.shared, stream, params, nullptr);
-  } else {
-    const Config built(geometry, device_, stream);
-    result = api().launch_ex(&built.config, handle_, params, nullptr);
-  }
-  if (result != CUDA_SUCCESS) explain_refusal(result, geometry);
+  const Config built(geometry, device_, stream);
+  const CUresult result = api().launch_ex(&built.config, handle_, params, nullptr);
+  if (result != CUDA_SUCCESS) explain_refusal(result, geometry, geometry.grid.x);
 }
 
-void Function::explain_refusal(CUresult result, const Geometry& geometry) const {
+void Function::explain_refusal(CUresult result, Geometry geometry, std::int64_t grid_x) const {
+  geometry.grid.x = grid_x;
   if (result == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE) {
     const int each = occupancy(geometry).blocks_per_sm;
     throw Error(ErrorCode::kInvalidArgument,

@@ -29,6 +29,19 @@ class Function {
   void check_limits(const Geometry& geometry) const;
   // Checks the limits, pins the module if the stream is capturing, and launches.
   void launch(const Geometry& geometry, void** params, Stream stream) const;
+
+  // Within the limits, and with no cluster or flag, so that cuLaunchKernel can take it.
+  [[nodiscard]] bool is_plain(const Geometry& geometry) const;
+  // For a geometry known to be plain, with `grid_x` in place of its own.
+  void launch_plain(const Geometry& geometry, std::int64_t grid_x, void** params,
+                    Stream stream) const {
+    if (captures(stream)) module_->pin_to_capture(stream);
+    const CUresult result =
+        api().launch(handle_, grid_x, geometry.grid.y, geometry.grid.z, geometry.block.x,
+                     geometry.block.y, geometry.block.z, geometry.shared, stream, params, nullptr);
+    if (result != CUDA_SUCCESS) explain_refusal(result, geometry, grid_x);
+  }
+
   [[nodiscard]] Occupancy occupancy(const Geometry& geometry) const;
 
   [[nodiscard]] CUfunction handle() const { return handle_; }
@@ -39,10 +52,9 @@ class Function {
 
  private:
   [[nodiscard]] int attribute(CUfunction_attribute which) const;
-  [[nodiscard]] bool plainly_fits(const Geometry& geometry) const;
   void check_axes(std::string_view what, const Dim3& size, const Dim3& most) const;
   void check_cluster(const Geometry& geometry) const;
-  [[noreturn]] void explain_refusal(CUresult result, const Geometry& geometry) const;
+  [[noreturn]] void explain_refusal(CUresult result, Geometry geometry, std::int64_t grid_x) const;
 
   std::shared_ptr<Module> module_;
   std::string name_;

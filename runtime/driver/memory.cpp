@@ -113,8 +113,14 @@ void synchronize(Stream stream) {
 
 bool is_capturing(Stream stream) {
   if (driver::is_default(stream) && driver::current_context() == nullptr) return false;
-  const ContextScope scope(stream, 0);
-  return driver::captures(stream);
+  try {
+    const ContextScope scope(stream, 0);
+    return driver::captures(stream);
+  } catch (const Error& error) {
+    // Once a capture is ruined, the stream won't even tell its context.
+    if (error.driver_result() == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) return true;
+    throw;
+  }
 }
 
 }  // namespace kiln

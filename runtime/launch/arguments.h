@@ -10,9 +10,6 @@
 // From what the caller gave to the array of pointers that the driver takes.
 namespace kiln {
 
-// A launch with more parameters than this allocates.
-inline constexpr std::size_t kInlineParams = 128;
-
 // Throws unless the binary takes exactly these arguments. The driver would read past them.
 void check_against_binary(const Program& program, const driver::Function& function,
                           std::span<const Argument> arguments);
@@ -34,16 +31,7 @@ class ArrangedValues {
 // this.
 class TypedArguments {
  public:
-  TypedArguments(const Program& program, Values values)
-      : program_(program), values_(values), bits_(total_count()), params_(bits_.size()) {
-    const Signature& signature = program.signature();
-    for (std::size_t i = 0; i < bits_.size() - signature.hidden; ++i) {
-      bits_[i] = static_cast<std::int64_t>(values[i].bits());
-      params_[i] = const_cast<void*>(values[i].data());
-      if (signature.known && !signature.slots[i].takes_as_is(values[i])) convert(i);
-    }
-    if (signature.hidden != 0) add_scratch();
-  }
+  TypedArguments(const Program& program, Values values);
 
   [[nodiscard]] std::size_t size() const { return bits_.size(); }
   Argument operator[](std::size_t index) const;
@@ -60,12 +48,7 @@ class TypedArguments {
   void check_sizes(const driver::Function& function) const;
 
  private:
-  [[nodiscard]] std::size_t total_count() const {
-    const Signature& signature = program_.signature();
-    const std::size_t least = signature.slots.size() + signature.given_scratch;
-    if (signature.known ? values_.size() != least : values_.size() < least) refuse_count();
-    return values_.size() - signature.given_scratch + signature.hidden;
-  }
+  [[nodiscard]] std::size_t total_count() const;
   [[noreturn]] void refuse_count() const;
   void convert(std::size_t index);
   void add_scratch();

@@ -12,11 +12,45 @@ namespace {
 // The kernel's function for a stream, with that stream's context current.
 struct InContext {
   [[gnu::always_inline]] InContext(Program& program, Stream stream)
-      : scope(stream, program.options().device), function(program.function(scope.context())) {}
+      : scope(stream, program.device()), function(program.function(scope.context())) {}
 
   driver::ContextScope scope;
   const driver::Function& function;
 };
+
+// Most launches need no conversion, and have one number to check. Returns false, having launched
+// nothing, for any other: the general path then does the work or explains the refusal.
+bool try_short_path(Program& program, Values values, Stream stream) {
+  const std::span slots = program.signature().slots;
+  if (!program.is_usual() || values.size() != slots.size()) return false;
+  std::array<std::int64_t, kInlineParams> bits;
+  std::array<void*, kInlineParams> params;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (!slots[i].takes_as_is(values[i])) return false;
+    bits[i] = static_cast<std::int64_t>(values[i].bits());
+    params[i] = &bits[i];
+  }
+  const driver::ContextScope scope(stream, program.device());
+  const Program::Loaded& loaded = program.loaded(scope.context());
+  const GeometryRule& rule = program.geometry_rule();
+  const std::int64_t grid_x = rule.value_of(*rule.lone_variable(), bits, loaded.sm_count);
+  if (grid_x < 1 || grid_x > loaded.plain_grid_x) return false;
+  loaded.function.launch_plain(rule.constant(), grid_x, params.data(), stream);
+  return true;
+}
+
+// Out of line, so that the short path keeps a small frame.
+[[gnu::noinline]] void take_general_path(Program& program, const Geometry* geometry,
+                                         const Dim3* grid, Values values, Stream stream) {
+  const TraceRange range(*program.options().nvtx, "launch", program.spec().name);
+  TypedArguments arguments(program, values);
+  const InContext in(program, stream);
+  if (!program.signature().known) arguments.check_sizes(in.function);
+  const Geometry chosen = geometry != nullptr
+                              ? *geometry
+                              : arguments.geometry(grid, in.function.device().info.sm_count);
+  if (!driver::is_empty(chosen.grid)) in.function.launch(chosen, arguments.params(), stream);
+}
 
 // Sizes can be asked for with no GPU, unless they depend on it.
 int sm_count_if_named(const Program& program, Stream stream) {
@@ -29,7 +63,7 @@ int sm_count_if_named(const Program& program, Stream stream) {
     for (const Param& param : *spec.params) text += param.count;
   }
   if (text.find("sm_count") == std::string::npos) return 0;
-  return driver::device_of(stream, program.options().device).info.sm_count;
+  return driver::device_of(stream, program.device()).info.sm_count;
 }
 
 std::size_t checked_bytes(const Program& program, std::initializer_list<std::int64_t> factors) {
@@ -70,15 +104,8 @@ void Kernel::launch(const Geometry& geometry, const Lists& lists, Stream stream)
 
 void Kernel::submit(const Geometry* geometry, const Dim3* grid, Values values,
                     Stream stream) const {
-  Program& program = *program_;
-  const TraceRange range(*program.options().nvtx, "launch", program.spec().name);
-  TypedArguments arguments(program, values);
-  const InContext in(program, stream);
-  if (!program.signature().known) arguments.check_sizes(in.function);
-  const Geometry chosen = geometry != nullptr
-                              ? *geometry
-                              : arguments.geometry(grid, in.function.device().info.sm_count);
-  if (!driver::is_empty(chosen.grid)) in.function.launch(chosen, arguments.params(), stream);
+  if (geometry == nullptr && grid == nullptr && try_short_path(*program_, values, stream)) return;
+  take_general_path(*program_, geometry, grid, values, stream);
 }
 
 void Kernel::launch(const Launch& launch, Stream stream) const {

@@ -1,5 +1,7 @@
 #include "kiln/manager.h"
 
+#include <bit>
+
 #include "base/process.h"
 #include "launch/kernel_cache.h"
 #include "launch/options.h"
@@ -32,6 +34,25 @@ void prepare(Program& program) {
   program.prepared = true;
 }
 
+// Equal content is one kernel, unless that would make two opened packs share variables.
+bool serves(Program& program, const KernelPack& pack, const GetOptions& options) {
+  if (instance_of(program.pack()) == instance_of(pack)) return true;
+  if (!options.defer && !options.reload && !program.prepared) prepare(program);
+  const Program::Variables variables = program.variables;
+  // Prepared and still unknown means that there is no GPU to hold any.
+  return variables == Program::Variables::kNone ||
+         (variables == Program::Variables::kUnknown && program.prepared);
+}
+
+// The address is unique for as long as the cached kernel keeps its pack alive.
+Digest key_for_instance(Digest key, const KernelPack& pack) {
+  const auto address = reinterpret_cast<std::uintptr_t>(instance_of(pack).get());
+  for (std::size_t i = 0; i < sizeof(address); ++i) {
+    key.bytes[i] ^= static_cast<unsigned char>(std::rotr(address, static_cast<int>(4 + (8 * i))));
+  }
+  return key;
+}
+
 }  // namespace
 
 KernelManager::KernelManager(ManagerOptions options) : state_(std::make_shared<State>()) {
@@ -47,14 +68,24 @@ KernelManager KernelManager::share() const { return KernelManager(state_); }
 std::shared_ptr<Kernel> KernelManager::get(const KernelPack& pack, std::string_view name,
                                            const GetOptions& options) {
   const KernelData& data = pack.data()->at(name);
-  const Digest& key = data.digest();
-  std::shared_ptr<Kernel> kernel = options.reload ? nullptr : state_->cache->find(key);
-  const bool is_new = kernel == nullptr;
+  KernelCache& cache = *state_->cache;
+  Digest key = data.digest();
+  std::shared_ptr<Kernel> kernel = cache.find(key);
+  if (!kernel || !serves(kernel->program(), pack, options)) {
+    const Digest own_key = key_for_instance(key, pack);
+    std::shared_ptr<Kernel> own = cache.find(own_key);
+    if (kernel || own) key = own_key;
+    kernel = std::move(own);
+  }
+  const bool is_new = !kernel || options.reload;
   if (is_new) kernel = make_kernel(state_->services, pack, data, options.reload);
   // Before the insert, so that a reload that fails leaves the old kernel in place.
   if (!options.defer && !kernel->program().prepared) prepare(kernel->program());
-  if (is_new) return state_->cache->insert(key, std::move(kernel), options.reload);
-  return kernel;
+  if (!is_new) return kernel;
+
+  std::shared_ptr<Kernel> winner = cache.insert(key, kernel, options.reload);
+  if (serves(winner->program(), pack, options)) return winner;
+  return cache.insert(key_for_instance(data.digest(), pack), std::move(kernel), false);
 }
 
 void KernelManager::preload(const KernelPack& pack, Stream stream) {

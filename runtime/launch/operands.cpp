@@ -18,27 +18,13 @@ Operands& Operands::set(OperandId id, DevicePtr pointer) {
   return *this;
 }
 
-// The three below work on a copy, so that a refusal changes nothing.
-
-Operands& Operands::set(std::span<const OperandId> ids, std::span<const DevicePtr> pointers) {
+Operands& Operands::set(std::span<const OperandId> ids, Pointers pointers) {
   if (ids.size() != pointers.size()) {
     fail(ErrorCode::kInvalidArgument, "{} operand ids came with {} pointers", ids.size(),
          pointers.size());
   }
   Operands next = *this;
   for (std::size_t i = 0; i < ids.size(); ++i) next.set(ids[i], pointers[i]);
-  return *this = std::move(next);
-}
-
-Operands& Operands::set(const std::map<OperandId, DevicePtr>& pointers) {
-  Operands next = *this;
-  for (const auto& [id, pointer] : pointers) next.set(id, pointer);
-  return *this = std::move(next);
-}
-
-Operands& Operands::set(const std::unordered_map<OperandId, DevicePtr>& pointers) {
-  Operands next = *this;
-  for (const auto& [id, pointer] : pointers) next.set(id, pointer);
   return *this = std::move(next);
 }
 

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "base/trace.h"
 #include "kiln/log.h"
+#include "launch/symbols.h"
 #include "store/image.h"
 
 namespace kiln {
@@ -18,7 +19,13 @@ Program::Program(std::shared_ptr<Services> services, KernelPack pack, const Kern
       signature_(data.spec),
       geometry_rule_(data),
       label_(fmt::format("kernel '{}'", printable(data.spec.name))),
-      fresh_(fresh) {}
+      fresh_(fresh),
+      is_usual_(signature_.known && signature_.hidden == 0 &&
+                signature_.slots.size() <= kInlineParams &&
+                geometry_rule_.lone_variable() != nullptr &&
+                geometry_rule_.constant().cluster == Dim3{} && !data.spec.cooperative &&
+                !data.spec.dependent && !*options().nvtx),
+      device_(options().device) {}
 
 Program::~Program() {
   for (const Loaded* at = loaded_; at != nullptr;) delete std::exchange(at, at->next);
@@ -33,6 +40,12 @@ CompiledKernel Program::code(Arch arch) {
     if (const auto found = known(); found != code_.end()) return found->second;
   }
   CompiledKernel resolved = services_->resolver.compile(pack_, spec().name, arch);
+  if (may_have_variables(*resolved.image)) {
+    variables = Variables::kSome;
+  } else {
+    Variables unknown = Variables::kUnknown;
+    variables.compare_exchange_strong(unknown, Variables::kNone);
+  }
   const std::lock_guard lock(table_mutex());
   if (const auto found = known(); found != code_.end()) return found->second;
   return code_.emplace_back(arch, std::move(resolved)).second;
@@ -44,7 +57,7 @@ std::size_t Program::contexts() const {
   return count;
 }
 
-const driver::Function& Program::load(const driver::Context& context) {
+const Program::Loaded& Program::load(const driver::Context& context) {
   const driver::Device& device = driver::current_device();
   const CompiledKernel compiled = code(device.info.arch);
   const int version = driver::api().version;
@@ -53,20 +66,31 @@ const driver::Function& Program::load(const driver::Context& context) {
 
   const auto mutex = services_->load_mutex(context);
   const std::lock_guard lock(*mutex);
-  if (const driver::Function* known = find(context)) return *known;
+  if (const Loaded* known = find(context)) return *known;
 
   const TraceRange range(*options().nvtx, "load", spec().name);
   const driver::RelaxedCapture relaxed;
   const std::string name = fmt::format("{} of {}", label_, pack_.origin());
-  driver::Function function(services_->module(compiled, cap, fresh_, name, context, device),
-                            compiled.symbol, label_, device);
+  const auto load_module = [&] {
+    return std::make_shared<driver::Module>(*compiled.image, cap, name, context, device,
+                                            services_->counts);
+  };
+  auto module = variables == Variables::kSome
+                    ? services_->variables.of(pack_, context)
+                          ->module(*compiled.image, cap, fresh_, load_module)
+                    : services_->module(compiled, cap, fresh_, context, load_module);
+  driver::Function function(std::move(module), compiled.symbol, label_, device);
+  services_->warn_if_never_trimmed();
   check_signature(spec(), function.param_sizes(), pack_.origin());
   log(LogLevel::kDebug, fmt::format("loaded {} into context {}", name, context.id));
 
-  auto* node = new Loaded{context.id, std::move(function), loaded_};
+  const std::int64_t plain_grid_x =
+      is_usual_ && function.is_plain(geometry_rule_.constant()) ? device.max_grid.x : 0;
+  auto* node =
+      new Loaded{context.id, loaded_, device.info.sm_count, plain_grid_x, std::move(function)};
   while (!loaded_.compare_exchange_weak(node->next, node)) {
   }
-  return node->function;
+  return *node;
 }
 
 }  // namespace kiln

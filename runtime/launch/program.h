@@ -13,6 +13,9 @@
 
 namespace kiln {
 
+// A launch with more parameters than this allocates.
+inline constexpr std::size_t kInlineParams = 128;
+
 // What a Kernel is made of: its description, its code for each architecture, and its function in
 // each context where it has run.
 class Program {
@@ -25,10 +28,23 @@ class Program {
   // Resolved once for each architecture, so a kernel never changes its code.
   CompiledKernel code(Arch arch);
 
+  // The kernel in one context. The list only grows, newest first, so readers need no lock.
+  struct Loaded {
+    unsigned long long context_id;
+    Loaded* next;
+    int sm_count;
+    // The largest grid.x that makes the pack's geometry plain, if nothing else varies; or zero.
+    std::int64_t plain_grid_x;
+    driver::Function function;
+  };
+
   // `context` must be current. Compiles and loads if need be; otherwise it takes no lock.
-  const driver::Function& function(const driver::Context& context) {
-    const driver::Function* known = find(context);
+  const Loaded& loaded(const driver::Context& context) {
+    const Loaded* known = find(context);
     return known != nullptr ? *known : load(context);
+  }
+  const driver::Function& function(const driver::Context& context) {
+    return loaded(context).function;
   }
   [[nodiscard]] std::size_t contexts() const;
 
@@ -42,25 +58,25 @@ class Program {
   // "kernel 'saxpy'".
   [[nodiscard]] const std::string& label() const { return label_; }
 
+  // Whether launches with the pack's geometry may try the short path.
+  [[nodiscard]] bool is_usual() const { return is_usual_; }
+  [[nodiscard]] int device() const { return device_; }
+
   // For the cache: when the kernel was last asked for, and whether a get has compiled it.
   std::atomic<std::uint64_t> last_use{0};
   std::atomic<bool> prepared{false};
+  // Known once there is code. A kernel with variables serves only the pack that it was made for.
+  enum class Variables : std::uint8_t { kUnknown, kNone, kSome };
+  std::atomic<Variables> variables{Variables::kUnknown};
 
  private:
-  // The list only grows, newest first, so readers need no lock.
-  struct Loaded {
-    unsigned long long context_id;
-    driver::Function function;
-    Loaded* next;
-  };
-
-  [[nodiscard]] const driver::Function* find(const driver::Context& context) const {
+  [[nodiscard]] const Loaded* find(const driver::Context& context) const {
     for (const Loaded* at = loaded_.load(std::memory_order_acquire); at != nullptr; at = at->next) {
-      if (at->context_id == context.id) return &at->function;
+      if (at->context_id == context.id) return at;
     }
     return nullptr;
   }
-  const driver::Function& load(const driver::Context& context);
+  const Loaded& load(const driver::Context& context);
 
   std::shared_ptr<Services> services_;
   KernelPack pack_;
@@ -69,6 +85,8 @@ class Program {
   GeometryRule geometry_rule_;
   std::string label_;
   bool fresh_;
+  bool is_usual_;
+  int device_;
   std::vector<std::pair<Arch, CompiledKernel>> code_;
   std::atomic<Loaded*> loaded_{nullptr};
 };

@@ -17,14 +17,14 @@ Services::Services(ManagerOptions resolved_options)
 }
 
 Services::~Services() {
+  variables = {};
   // A graph that holds one of these modules may still be capturing. A later trim will do it.
   if (counts->loads != counts->unloads && counts->graphs == 0) driver::unload_retired(nullptr);
 }
 
 std::shared_ptr<driver::Module> Services::module(const CompiledKernel& code, int max_registers,
-                                                 bool fresh, std::string_view name,
-                                                 const driver::Context& context,
-                                                 const driver::Device& device) {
+                                                 bool fresh, const driver::Context& context,
+                                                 const VariableScope::Load& load) {
   const Key key{context.id, code.image.get(), max_registers};
   std::shared_ptr<driver::Module> module;
   if (!fresh) {
@@ -36,9 +36,7 @@ std::shared_ptr<driver::Module> Services::module(const CompiledKernel& code, int
   }
   if (module) return module;
 
-  module =
-      std::make_shared<driver::Module>(*code.image, max_registers, name, context, device, counts);
-  warn_if_never_trimmed();
+  module = load();
   const std::lock_guard lock(table_mutex());
   modules_[key] = {code.image, module};
   return module;
@@ -54,6 +52,7 @@ std::shared_ptr<std::mutex> Services::load_mutex(const driver::Context& context)
 
 std::size_t Services::trim(std::size_t keep, Stream stream) {
   if (const auto kernels = cache.lock()) kernels->evict_to(keep);
+  variables.sweep();
   {
     const std::lock_guard lock(table_mutex());
     // Dead entries are swept only once they are half the table, which keeps a trim cheap.

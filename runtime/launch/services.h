@@ -4,11 +4,11 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <string_view>
 #include <tuple>
 
 #include "driver/module.h"
 #include "launch/image_resolver.h"
+#include "launch/variables.h"
 
 namespace kiln {
 
@@ -22,11 +22,12 @@ class Services {
   Services& operator=(const Services&) = delete;
   ~Services();
 
-  // The module for `code` in the current context. Kernels that share an image share its module,
-  // unless one must be `fresh`. Hold load_mutex().
+  // The module for `code`, made by `load` if need be. Kernels that share an image share its module,
+  // unless one must be `fresh`. Only for code without variables. Hold load_mutex().
   std::shared_ptr<driver::Module> module(const CompiledKernel& code, int max_registers, bool fresh,
-                                         std::string_view name, const driver::Context& context,
-                                         const driver::Device& device);
+                                         const driver::Context& context,
+                                         const VariableScope::Load& load);
+  void warn_if_never_trimmed();
   // A load waits for the context's running kernels, so each context has a lock of its own.
   std::shared_ptr<std::mutex> load_mutex(const driver::Context& context);
 
@@ -35,6 +36,7 @@ class Services {
   const ManagerOptions options;
   ImageResolver resolver;
   const std::shared_ptr<driver::ModuleCounts> counts = std::make_shared<driver::ModuleCounts>();
+  VariableScopes variables;
   std::weak_ptr<KernelCache> cache;
   std::atomic<int> reproducers{0};
 
@@ -44,8 +46,6 @@ class Services {
     std::weak_ptr<driver::Module> module;
   };
   using Key = std::tuple<unsigned long long, const std::string*, int>;
-
-  void warn_if_never_trimmed();
 
   std::map<Key, Shared> modules_;
   std::map<unsigned long long, std::weak_ptr<std::mutex>> load_mutexes_;

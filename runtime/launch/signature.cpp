@@ -1,7 +1,10 @@
 #include "launch/signature.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "base/text.h"
+#include "launch/number.h"
 
 namespace kiln {
 namespace {
@@ -14,6 +17,25 @@ Signature::List list_of(const Param& param) {
   return param.role == Role::kWorkspace ? Signature::kWorkspaces : Signature::kOutputs;
 }
 
+// Integers are held widened with their sign, so each serves as any type that holds all its values.
+bool widens(DataType from, DataType to) {
+  if (is_floating(from) || is_floating(to) || size_of(from) >= size_of(to)) return from == to;
+  return is_signed_integer(to) || !is_signed_integer(from);
+}
+
+std::uint16_t taken_as_is(const Param& param) {
+  const auto bit = [](auto position) { return 1U << static_cast<unsigned>(position); };
+  if (param.alignment > 1) return 0;
+  if (param.kind == Param::Kind::kPointer) {
+    return bit(Signature::Slot::kPointerBit) | bit(DataType::kU64);
+  }
+  unsigned bits = 0;
+  for (int type = 0; type <= static_cast<int>(DataType::kF64); ++type) {
+    if (widens(static_cast<DataType>(type), param.type)) bits |= bit(type);
+  }
+  return param.kind == Param::Kind::kScalar ? bits : 0;
+}
+
 }  // namespace
 
 Signature::Signature(const KernelSpec& spec)
@@ -22,8 +44,7 @@ Signature::Signature(const KernelSpec& spec)
   counts[kWorkspaces] = spec.workspaces.size() + given_scratch;
   if (!known) return;
   for (const Param& param : *spec.params) {
-    const bool is_word = param.kind == Param::Kind::kPointer || param.kind == Param::Kind::kScalar;
-    slots.push_back({list_of(param), param.type, is_word && param.alignment <= 1});
+    slots.push_back({list_of(param), taken_as_is(param)});
     ++counts[slots.back().list];
   }
 }
@@ -38,6 +59,13 @@ GeometryRule::GeometryRule(const KernelData& kernel)
   if (expressions.block) add(*expressions.block, &Geometry::block);
   add(expressions.cluster, &Geometry::cluster);
   if (!expressions.shared.constant()) variables_.push_back({&expressions.shared, nullptr, nullptr});
+  const auto is_grid_x = [](const Variable& variable) {
+    return variable.part == &Geometry::grid && variable.axis == &Dim3::x;
+  };
+  if (expressions.grid && expressions.block && !kernel.spec.grid_in_clusters &&
+      std::ranges::all_of(variables_, is_grid_x)) {
+    lone_variable_ = &expressions.grid->front();
+  }
 }
 
 void GeometryRule::add(const Expression3& axes, Dim3 Geometry::* part) {
@@ -52,30 +80,29 @@ void GeometryRule::add(const Expression3& axes, Dim3 Geometry::* part) {
 
 Geometry GeometryRule::evaluate(const Dim3* grid, std::span<const std::int64_t> scalars,
                                 int sm_count) const {
-  const KernelExpressions& expressions = kernel_.expressions;
-  if (!expressions.block || (grid == nullptr && !expressions.grid)) {
-    fail(ErrorCode::kInvalidArgument, "kernel {} has no {} of its own: the caller must give one",
-         quote(kernel_.spec.name), expressions.block ? "grid" : "geometry");
+  if (!kernel_.expressions.block) refuse("its pack has none, so the caller must give it");
+  if (grid == nullptr && !kernel_.expressions.grid) {
+    refuse("its pack has no grid, so the caller must give one");
   }
   Geometry result = constant_;
-  try {
-    for (const auto& [expression, part, axis] : variables_) {
-      if (grid != nullptr && part == &Geometry::grid) continue;
-      (part != nullptr ? result.*part.*axis : result.shared) =
-          expression->evaluate(scalars, sm_count);
+  for (const auto& [expression, part, axis] : variables_) {
+    if (grid != nullptr && part == &Geometry::grid) continue;
+    (part != nullptr ? result.*part.*axis : result.shared) =
+        value_of(*expression, scalars, sm_count);
+  }
+  if (grid != nullptr) result.grid = *grid;
+  for (std::size_t i = 0; kernel_.spec.grid_in_clusters && i < kAxes.size(); ++i) {
+    std::int64_t& size = result.grid.*kAxes[i];
+    if (__builtin_mul_overflow(size, result.cluster.*kAxes[i], &size)) {
+      refuse("the grid times the cluster overflows");
     }
-    if (grid != nullptr) result.grid = *grid;
-    for (std::size_t i = 0; kernel_.spec.grid_in_clusters && i < kAxes.size(); ++i) {
-      std::int64_t& size = result.grid.*kAxes[i];
-      if (__builtin_mul_overflow(size, result.cluster.*kAxes[i], &size)) {
-        fail(ErrorCode::kInvalidArgument, "the grid times the cluster overflows");
-      }
-    }
-  } catch (const Error& error) {
-    fail(error.code(), "can't find the geometry of kernel {}: {}", quote(kernel_.spec.name),
-         error.what());
   }
   return result;
+}
+
+void GeometryRule::refuse(std::string_view cause) const {
+  fail(ErrorCode::kInvalidArgument, "can't find the geometry of kernel {}: {}",
+       quote(kernel_.spec.name), cause);
 }
 
 }  // namespace kiln

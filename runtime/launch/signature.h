@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "kiln/error.h"
 #include "kiln/launch.h"
 #include "kiln/value.h"
 #include "store/pack_data.h"
@@ -19,14 +20,16 @@ struct Signature {
   using Counts = std::array<std::size_t, 4>;
 
   struct Slot {
-    List list;
-    DataType type;
-    bool is_plain;  // a pointer or a number, with no promise to check
+    static constexpr unsigned kPointerBit = 15;
 
-    // Whether `value` can go to the kernel with no further look.
+    List list;
+    std::uint16_t as_is;  // a bit for each DataType of number, and kPointerBit
+
+    // Whether the value's bits can go to the kernel with no conversion and no check.
     [[nodiscard]] bool takes_as_is(const Value& value) const {
-      if (list != kScalars) return is_plain && value.kind() == Value::Kind::kPointer;
-      return is_plain && value.kind() == Value::Kind::kNumber && value.type() == type;
+      if (value.kind() == Value::Kind::kPointer) return (as_is >> kPointerBit) != 0;
+      return value.kind() == Value::Kind::kNumber &&
+             ((as_is >> static_cast<unsigned>(value.type())) & 1U) != 0;
     }
   };
 
@@ -48,6 +51,20 @@ class GeometryRule {
   [[nodiscard]] Geometry evaluate(const Dim3* grid, std::span<const std::int64_t> scalars,
                                   int sm_count) const;
 
+  // In the usual kernel nothing varies but grid.x. This is its expression, or null for others.
+  [[nodiscard]] const Expression* lone_variable() const { return lone_variable_; }
+  // With 1 for each axis that varies.
+  [[nodiscard]] const Geometry& constant() const { return constant_; }
+
+  [[nodiscard]] std::int64_t value_of(const Expression& expression,
+                                      std::span<const std::int64_t> scalars, int sm_count) const {
+    try {
+      return expression.evaluate(scalars, sm_count);
+    } catch (const Error& error) {
+      refuse(error.what());
+    }
+  }
+
  private:
   struct Variable {
     const Expression* expression;
@@ -55,8 +72,10 @@ class GeometryRule {
     std::int64_t Dim3::* axis;
   };
   void add(const Expression3& axes, Dim3 Geometry::* part);
+  [[noreturn]] void refuse(std::string_view cause) const;
 
   const KernelData& kernel_;
+  const Expression* lone_variable_ = nullptr;
   Geometry constant_;
   std::vector<Variable> variables_;
 };

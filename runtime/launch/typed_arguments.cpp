@@ -40,6 +40,25 @@ bool is_address(const Value& value) {
 
 }  // namespace
 
+TypedArguments::TypedArguments(const Program& program, Values values)
+    : program_(program), values_(values), bits_(total_count()), params_(bits_.size()) {
+  const Signature& signature = program.signature();
+  const std::size_t visible = size() - signature.hidden;
+  for (std::size_t i = 0; i < visible; ++i) {
+    bits_[i] = static_cast<std::int64_t>(values[i].bits());
+    params_[i] = const_cast<void*>(values[i].data());
+    if (signature.known && !signature.slots[i].takes_as_is(values[i])) convert(i);
+  }
+  if (signature.hidden != 0) add_scratch();
+}
+
+std::size_t TypedArguments::total_count() const {
+  const Signature& signature = program_.signature();
+  const std::size_t least = signature.slots.size() + signature.given_scratch;
+  if (signature.known ? values_.size() != least : values_.size() < least) refuse_count();
+  return values_.size() - signature.given_scratch + signature.hidden;
+}
+
 void TypedArguments::refuse_count() const {
   const Signature& signature = program_.signature();
   std::vector<std::string_view> names;

@@ -49,6 +49,8 @@ const KernelPack& saxpy_pack();
 const KernelPack& faulty_pack();
 // tests/data/runtime.kpack.
 const KernelPack& test_pack();
+// Newly opened. Kernels "first" and "second" each store `__constant__ int answer` to a pointer.
+KernelPack constant_pack();
 // A pack whose image no other number gives. Its kernel is store(int* out, int value).
 KernelPack distinct_pack(std::uint32_t number);
 

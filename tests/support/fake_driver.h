@@ -43,6 +43,8 @@ struct Launched {
     params.at(index).copy(reinterpret_cast<char*>(&value), sizeof(T), offset);
     return value;
   }
+  // For a kernel's body: where its module keeps a variable.
+  [[nodiscard]] void* variable(const std::string& symbol_name) const;
 };
 
 struct KernelModel {

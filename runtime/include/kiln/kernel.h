@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kiln/launch.h"
@@ -24,6 +25,14 @@ struct Occupancy {
   int blocks_per_sm = 0;
   double fraction = 0;  // of the SM's threads
   int clusters = 0;     // that the device can hold at once; 0 for a geometry without clusters
+};
+
+// A __constant__ or __device__ variable in one context.
+struct Variable {
+  std::string name;   // as in C++, such as "filters::table"
+  DevicePtr address;  // valid for as long as the kernel is held
+  std::size_t size = 0;
+  bool constant = false;
 };
 
 class Program;
@@ -89,6 +98,15 @@ class KILN_API Kernel {
   [[nodiscard]] Occupancy occupancy(const Geometry& geometry, Stream stream = nullptr) const;
   [[nodiscard]] CUfunc_st* function(Stream stream = nullptr) const;
   [[nodiscard]] CUmod_st* module(Stream stream = nullptr) const;
+
+  // Variables belong to the pack as it was opened, and to the stream's context: a write reaches
+  // every kernel of that pack there, also those loaded later. `size` must be the variable's.
+  // A write is queued, and `data` is free again on return. A read waits for the stream.
+  void write_variable(std::string_view name, const void* data, std::size_t size,
+                      Stream stream) const;
+  void read_variable(std::string_view name, void* data, std::size_t size, Stream stream) const;
+  [[nodiscard]] Variable variable(std::string_view name, Stream stream = nullptr) const;
+  [[nodiscard]] std::vector<Variable> variables(Stream stream = nullptr) const;
 
   // Opaque outside the runtime.
   [[nodiscard]] Program& program() const { return *program_; }

@@ -7,10 +7,10 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
-#include "kiln/types.h"
+#include "kiln/value.h"
 
 namespace kiln {
 
@@ -19,11 +19,17 @@ using OperandId = std::int64_t;
 // The device pointers of one call, by id, and its workspace. Up to 12 need no allocation.
 class KILN_API Operands {
  public:
-  // Setting an id twice is an error.
+  // Setting an id twice is an error, and then nothing is set.
   Operands& set(OperandId id, DevicePtr pointer);
-  Operands& set(std::span<const OperandId> ids, std::span<const DevicePtr> pointers);
-  Operands& set(const std::map<OperandId, DevicePtr>& pointers);
-  Operands& set(const std::unordered_map<OperandId, DevicePtr>& pointers);
+  Operands& set(std::span<const OperandId> ids, Pointers pointers);
+  // From any map of ids to DevicePtr, T* or CUdeviceptr.
+  template <class Map = std::map<OperandId, DevicePtr>>
+    requires std::convertible_to<typename Map::mapped_type, DevicePtr>
+  Operands& set(const Map& pointers) {
+    Operands next = *this;
+    for (const auto& [id, pointer] : pointers) next.set(id, DevicePtr(pointer));
+    return *this = std::move(next);
+  }
   Operands& workspace(DevicePtr pointer, std::size_t bytes);
 
   [[nodiscard]] std::optional<DevicePtr> find(OperandId id) const;

@@ -40,10 +40,11 @@ bool stands_for(DataType given, DataType declared) {
 // One launch, from the wait before it to the report of its failure.
 class CheckedLaunch {
  public:
-  CheckedLaunch(Program& program, Stream stream)
-      : program_(program),
+  CheckedLaunch(const Kernel& kernel, Stream stream)
+      : kernel_(kernel),
+        program_(kernel.program()),
         stream_(stream),
-        range_(*program.options().nvtx, "launch", program.spec().name) {}
+        range_(*program_.options().nvtx, "launch", kernel.name()) {}
 
   // `describe` fills in the call. It runs with the stream's context current.
   template <class Describe>
@@ -69,6 +70,7 @@ class CheckedLaunch {
   [[nodiscard]] Error already_broken(int result) const;
   [[nodiscard]] Error explained(const Error& error) const;
 
+  const Kernel& kernel_;
   Program& program_;
   Stream stream_;
   TraceRange range_;
@@ -107,7 +109,7 @@ void CheckedLaunch::check_and_launch(const driver::Context& context, Values valu
     if (error.code() != ErrorCode::kInvalidArgument) throw;
     fail(error.code(), "{} was not launched: {}", program_.label(), error.what());
   }
-  if (dumps) saved_.emplace(footprints, *options.dump_max, stream_);
+  if (dumps) saved_.emplace(kernel_, footprints, *options.dump_max, stream_);
   if (!full) {
     launch_and_wait(view.addresses);
   } else if (const auto finding = run_with_full_checks(program_, view, footprints, stream_,
@@ -173,7 +175,7 @@ Error CheckedLaunch::explained(const Error& error) const {
 
 void DebugKernel::launch(const Launch& launch, Stream stream) const {
   if (driver::is_empty(launch.geometry.grid)) return;
-  debug::CheckedLaunch(program(), stream).run([&](std::optional<debug::Call>& call) {
+  debug::CheckedLaunch(*this, stream).run([&](std::optional<debug::Call>& call) {
     check_bindings(program(), launch);
     call.emplace(launch);
   });
@@ -187,7 +189,7 @@ void DebugKernel::submit(const Geometry* geometry, const Dim3* grid, Values valu
     call.emplace(program(), geometry != nullptr ? *geometry : arguments.geometry(grid, sm_count),
                  arguments, values, sm_count);
   };
-  debug::CheckedLaunch(program(), stream).run(describe, values);
+  debug::CheckedLaunch(*this, stream).run(describe, values);
 }
 
 }  // namespace kiln

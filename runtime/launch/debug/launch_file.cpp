@@ -127,7 +127,8 @@ std::string render_launch(const LaunchFile& file, const Launch& launch) {
                {"cluster", to_json(geometry.cluster)},
                {"shared", geometry.shared},
                {"cooperative", geometry.cooperative},
-               {"dependent", geometry.dependent}};
+               {"dependent", geometry.dependent},
+               {"variables", file.variables}};
   for (const LaunchFile::Memory& region : file.regions) {
     json["regions"].push_back(
         {{"bytes", region.bytes}, {"saved", region.saved}, {"phase", region.phase}});
@@ -173,6 +174,7 @@ LaunchFile parse_launch(std::string_view text, std::string_view origin, Call& ca
                    .cluster = read_dim3(root, "cluster"),
                    .cooperative = root.at("cooperative").boolean(),
                    .dependent = root.at("dependent").boolean()};
+  root.for_each("variables", [&](const Field& name) { file.variables.push_back(name.string()); });
   root.for_each("regions", [&](const Field& region) {
     const std::int64_t bytes = region.at("bytes").integer(1, kMostBytes);
     LaunchFile::Memory& memory = file.regions.emplace_back();

@@ -27,6 +27,7 @@ struct LaunchFile {
   std::string kernel;
   std::string device;
   DebugMode mode = DebugMode::kOn;
+  std::vector<std::string> variables;
   std::vector<Memory> regions;
   std::vector<std::optional<Place>> places;  // for each buffer; empty stands for null
 };

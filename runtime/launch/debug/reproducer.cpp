@@ -24,6 +24,7 @@ constexpr int kMostForEachManager = 16;
 constexpr unsigned kOwnerOnly = 0700;
 
 std::string region_file(std::size_t index) { return fmt::format("region-{}.bin", index); }
+std::string variable_file(std::size_t index) { return fmt::format("variable-{}.bin", index); }
 
 // The pack holds the very image that failed. The sources are beside it, for people to read.
 void add_code(StagedFolder& folder, Program& program, Arch arch) {
@@ -70,8 +71,16 @@ DeviceBuffer restore(const fs::path& folder, std::size_t index, const LaunchFile
 
 }  // namespace
 
-SavedMemory::SavedMemory(std::span<const Footprint> footprints, std::uint64_t limit, Stream stream)
+SavedMemory::SavedMemory(const Kernel& kernel, std::span<const Footprint> footprints,
+                         std::uint64_t limit, Stream stream)
     : regions(merge_footprints(footprints)) {
+  for (const Variable& variable : kernel.variables(stream)) {
+    if (variable.size > limit) continue;
+    std::string& bytes =
+        variables.emplace_back(variable.name, std::string(variable.size, 0)).second;
+    copy_to_host(bytes.data(), variable.address, bytes.size(), stream);
+    limit -= bytes.size();
+  }
   std::ranges::stable_sort(regions, {}, &Region::size);
   for (const Region& region : regions) {
     std::string& bytes = contents.emplace_back(std::min(region.size(), limit), '\0');
@@ -110,6 +119,10 @@ std::string write_reproducer(Program& program, const DeviceInfo& device, const L
     }
     folder.write(region_file(i), saved.contents[i]);
   }
+  for (const auto& [name, bytes] : saved.variables) {
+    folder.write(variable_file(file.variables.size()), bytes);
+    file.variables.push_back(name);
+  }
   folder.write("launch.json", render_launch(file, launch));
   folder.write("report.txt", report + "\n");
   folder.commit();
@@ -146,7 +159,14 @@ void replay(const fs::path& folder, const ReplayOptions& options) {
   }
   Launch launch = call.view();
   launch.addresses = addresses;
-  manager.get(pack, file.kernel, {.defer = true})->launch(launch, stream);
+  const auto kernel = manager.get(pack, file.kernel, {.defer = true});
+  for (std::size_t i = 0; i < file.variables.size(); ++i) {
+    const std::string& name = file.variables[i];
+    const std::string bytes =
+        read_file(folder / variable_file(i), kernel->variable(name, stream).size);
+    kernel->write_variable(name, bytes.data(), bytes.size(), stream);
+  }
+  kernel->launch(launch, stream);
   synchronize(stream);
 }
 

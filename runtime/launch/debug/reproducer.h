@@ -5,20 +5,22 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "launch/debug/footprint.h"
 #include "launch/program.h"
 
-// A reproducer is a folder: pack/, launch.json, report.txt, and region-N.bin for each run of
-// memory.
+// A reproducer is a folder: pack/, launch.json, report.txt, region-N.bin and variable-N.bin.
 namespace kiln::debug {
 
 // A launch's memory as it was beforehand.
 struct SavedMemory {
-  // Keeps at most `limit` bytes. The smallest regions come first, so they are the ones kept whole.
-  SavedMemory(std::span<const Footprint> footprints, std::uint64_t limit, Stream stream);
+  // Keeps at most `limit` bytes: the variables that fit, and then the smallest regions first.
+  SavedMemory(const Kernel& kernel, std::span<const Footprint> footprints, std::uint64_t limit,
+              Stream stream);
 
+  std::vector<std::pair<std::string, std::string>> variables;  // name and value
   std::vector<Region> regions;
   std::vector<std::string> contents;  // the start of each region
 };

@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 
+#include <array>
 #include <chrono>
 #include <cstdio>
 
@@ -43,6 +44,75 @@ TEST_F(Device, APreloadedFirstLaunchReturnsWhileAnotherStreamIsBusy) {
   EXPECT_LT(std::chrono::steady_clock::now() - start, std::chrono::milliseconds(50));
   EXPECT_EQ(KILN_DRIVER_FUNCTION(cuStreamQuery, 2000)(busy), CUDA_ERROR_NOT_READY);
   EXPECT_EQ(out.read()[0], 1);
+}
+
+TEST_F(Device, PtxHasVariablesToo) {
+  const std::string ptx = R"(.version 8.0
+    .target sm_75
+    .address_size 64
+    .visible .const .align 4 .u32 _ZN1a6answerE = 5;
+    .visible .entry k(.param .u64 out) {
+      .reg .u64 p;
+      .reg .u32 v;
+      ld.param.u64 p, [out];
+      ld.const.u32 v, [_ZN1a6answerE];
+      st.u32 [p], v;
+      ret;
+    })";
+  const auto pack = KernelPack::from_image(std::as_bytes(std::span(ptx)), {{"k"}});
+  const auto kernel = KernelManager(options()).get(pack, "k");
+  int value = 0;
+  kernel->read_variable("a::answer", &value, sizeof(value), nullptr);
+  EXPECT_EQ(value, 5);
+  value = 6;
+  kernel->write_variable("a::answer", &value, sizeof(value), nullptr);
+  const DeviceArray<int> out({0}, nullptr);
+  kernel->launch(Geometry{}, nullptr, out.get());
+  EXPECT_EQ(out.read()[0], 6);
+}
+
+TEST_F(Device, ATensorMapGoesByValueOrThroughABinding) {
+  KILN_REQUIRE_HOPPER();
+  const Source source{R"(
+    struct alignas(64) Map { unsigned long long words[16]; };
+    // Copies the 4 x 8 tile at row 2, column 4. It gives up rather than hang.
+    extern "C" __global__ void tile(const __grid_constant__ Map map, float* out) {
+      __shared__ alignas(128) float staged[32];
+      __shared__ unsigned long long barrier;
+      const unsigned to = __cvta_generic_to_shared(staged), bar = __cvta_generic_to_shared(&barrier);
+      asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async;" :: "r"(bar) : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], 128;" :: "r"(bar) : "memory");
+      asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                   " [%0], [%1, {%3, %4}], [%2];"
+                   :: "r"(to), "l"(&map), "r"(bar), "r"(4), "r"(2) : "memory");
+      unsigned done = 0;
+      for (int i = 0; i < 1000000 && !done; ++i) {
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0;"
+                     " selp.u32 %0, 1, 0, p; }" : "=r"(done) : "r"(bar) : "memory");
+      }
+      for (int i = 0; i < 32; ++i) out[i] = staged[i];
+    })"};
+  const auto pack = KernelPack::from_source(source, {{"tile"}});
+  const TensorMapRecipe recipe{
+      .type = DataType::kF32, .rank = 2, .sizes = {16, 8}, .strides = {0, 64}, .box = {8, 4}};
+  std::vector<float> expected(32);
+  for (int i = 0; i < 32; ++i) expected[i] = (16 * (2 + (i >> 3))) + 4 + (i % 8);
+  for (const DebugMode mode : {DebugMode::kOff, DebugMode::kFull}) {
+    const auto kernel = KernelManager(options(mode)).get(pack, "tile");
+    const DeviceArray<float> x(ramp(128, 0), nullptr);
+    const DeviceArray<float> by_value(ramp(32, 0, 0), nullptr);
+    kernel->launch(Geometry{}, nullptr, encode_tensor_map(recipe, x.get()), by_value.get());
+    EXPECT_EQ(by_value.read(), expected);
+
+    const DeviceArray<float> bound(ramp(32, 0, 0), nullptr);
+    const std::array arguments = {Argument{nullptr, 128}, Argument{nullptr, 8}};
+    const std::array buffers = {BufferView{"x", Role::kInput, DataType::kF32, {8, 16}},
+                                BufferView{"out", Role::kOutput, DataType::kF32, {32}}};
+    const std::array<DevicePtr, 2> addresses = {x.get(), bound.get()};
+    const std::array bindings = {Binding{0, 0, 0, 0, &recipe}, Binding{1, 1}};
+    kernel->launch({{}, arguments, buffers, addresses, bindings}, nullptr);
+    EXPECT_EQ(bound.read(), expected);
+  }
 }
 
 TEST_F(Device, MemoryLevelsOffOverTenThousandLoads) {

@@ -1,11 +1,13 @@
 #include <bit>
 #include <cmath>
 #include <cstdlib>
+#include <unordered_map>
 
 #include "base/settings.h"
 #include "kiln/log.h"
 #include "kiln/operands.h"
 #include "launch/number.h"
+#include "launch/symbols.h"
 #include "runtime/harness.h"
 
 namespace kiln::test {
@@ -112,7 +114,7 @@ TEST(Operands, AreSetFromArraysAndMapsOrNotAtAll) {
   operands.set(std::map<OperandId, DevicePtr>{{2, 0x20ULL}}).workspace(0x1000ULL, 64);
   EXPECT_ERROR(operands.set(ids, pointers), kInvalidArgument, "operand 2");
   EXPECT_ERROR(operands.set(ids, std::span(pointers).first(1)), kInvalidArgument, "2", "1");
-  operands.set(std::unordered_map<OperandId, DevicePtr>{{3, nullptr}});
+  operands.set(std::unordered_map<int, void*>{{3, nullptr}});
   EXPECT_EQ(operands.describe(),
             "operands {2: 0x20, 3: 0x0} with a workspace of 64 bytes at 0x1000");
   EXPECT_EQ(Operands{}.set(ids, pointers).at(2).address(), 0x20U);
@@ -140,6 +142,21 @@ TEST(TensorMap, NamesTheBrokenConstraint) {
   EXPECT_TRUE(contains(complaint([](auto& r) { r.lower[1] = -129; }), {"-128 to 127"}));
   EXPECT_TRUE(contains(complaint([](auto& r) { r.upper[0] = -56; }), {"leave nothing"}));
   EXPECT_TRUE(contains(complaint([](auto& r) { r.round_to_tf32 = true; }), {"f16"}));
+}
+
+TEST(Symbols, OfPtxLeaveOutWhatIsNotTheUsers) {
+  std::string names;
+  for (const VariableSymbol& variable : find_variables(R"(.version 8.0
+    .visible .const .align 4 .b8 _ZN1f5tableE[16] = {0, 0, 128, 63};
+    .global .attribute(.managed) .align 4 .u32 managed;
+    .weak .global .align 4 .f32 _Z2tvIfE = 0f3F800000;
+    .global .align 4 .u32 _ZN12_INTERNAL_ab1f14_GLOBAL__N__ab6hiddenE;
+    .global .align 1 .b8 _ZN12_INTERNAL_ab4cuda3std3__48in_placeE[1];
+    .global .align 1 .b8 $str[4] = {97, 37, 100};
+    ld.global.u32 %r1, [managed];)")) {
+    names += variable.name + (variable.constant ? " const; " : "; ");
+  }
+  EXPECT_EQ(names, "f::table const; managed; tv<float>; f::hidden; ");
 }
 
 TEST(Numbers, SixteenBitFloatsRoundTripAndRoundToEven) {

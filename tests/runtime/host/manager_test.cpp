@@ -257,6 +257,25 @@ TEST_F(Manager, NumbersAreConvertedOnlyIfTheyFit) {
   EXPECT_ERROR(launch(0, 0, 0, 64), kInvalidArgument, "'pointer'");
 }
 
+TEST_F(Manager, TheShortPathRefusesWhatTheGeneralOneDoes) {
+  KernelManager manager(options());
+  const auto launch = [&](DataType type, const char* block, auto number) {
+    const KernelSpec spec{.name = "k",
+                          .params = {{{"n", Param::Kind::kScalar, type}}},
+                          .grid = {"12 / n + n", "2"},
+                          .block = {block}};
+    manager.get(ptx_pack(".param .u64 n", spec), "k")->launch(nullptr, number);
+    return fake::launches().back();
+  };
+  EXPECT_EQ(launch(DataType::kI64, "32", std::int16_t{5}).geometry, (Geometry{{7, 2}, {32}}));
+  EXPECT_EQ(launch(DataType::kU64, "32", 5U).param<std::uint64_t>(0), 5U);
+  EXPECT_ERROR(launch(DataType::kU64, "32", -5), kInvalidArgument, "'n'", "the i32 -5");
+  EXPECT_ERROR(launch(DataType::kI64, "32", -5), kInvalidArgument, "grid.x is -7");
+  EXPECT_ERROR(launch(DataType::kI64, "32", 1U << 31), kInvalidArgument, "grid.x is 2147483648");
+  EXPECT_ERROR(launch(DataType::kI64, "32", 0), kInvalidArgument, "kernel 'k'", "divides by zero");
+  EXPECT_ERROR(launch(DataType::kI64, "2048", 1), kInvalidArgument, "block.x is 2048");
+}
+
 TEST_F(Manager, BindingsEncodeTensorMapsAndAreChecked) {
   const auto kernel = KernelManager(options()).get(ptx_pack(".param .b8 p[192]", {"k"}), "k");
   TensorMapRecipe recipe{.rank = 2, .sizes = {64, 1023}, .strides = {0, 128}, .box = {64, 8}};

@@ -46,6 +46,22 @@ void model_test_pack() {
         [](const Launched& launch) { *launch.param<int*>(0) = launch.geometry.cluster.x; });
 }
 
+void model_variable_packs() {
+  model("look_up", [](const Launched& launch) {
+    const auto* table = static_cast<const float*>(launch.variable("_ZN7filters5tableE"));
+    *launch.param<float*>(0) = table[launch.param<int>(1)];
+    ++*static_cast<int*>(launch.variable("calls"));
+  });
+  model("read_constant", [](const Launched& launch) {
+    *launch.param<int*>(0) = *static_cast<const int*>(launch.variable("answer"));
+  });
+  model("echo", [](const Launched& launch) {
+    for (std::size_t i = 1; i < launch.params.size(); ++i) {
+      launch.params[i].copy(launch.param<char*>(0) + (16 * (i - 1)), 16);
+    }
+  });
+}
+
 void model_faulty_pack() {
   const auto each = [](const char* name, int extra, void (*step)(float* x, float* y)) {
     model(name, [=](const Launched& launch) {
@@ -72,6 +88,7 @@ void DriverTest::SetUp() {
   fake::reset();
   ASSERT_EQ(DeviceInfo::query(0), DeviceInfo::named("h100"));
   model_test_pack();
+  model_variable_packs();
   model_faulty_pack();
 }
 

@@ -63,6 +63,18 @@ TEST_F(Stress, SixteenThreadsMixAMillionOperations) {
   EXPECT_EQ(fake::live_modules(), 0U);
 }
 
+void use_a_variable(KernelManager& manager, Stream stream) {
+  static const std::string cubin =
+      *KernelManager(options()).compile(constant_pack(), "first", Arch::parse("sm_90a")).image;
+  const auto pack = KernelPack::from_image(std::as_bytes(std::span(cubin)), {{"read_constant<1>"}});
+  int value = 42;
+  manager.get(pack, "read_constant<1>")->write_variable("answer", &value, sizeof(value), stream);
+  value = 0;
+  manager.get(pack, "read_constant<1>", {.reload = true})
+      ->read_variable("answer", &value, sizeof(value), stream);
+  EXPECT_EQ(value, 42);
+}
+
 // Touches every kind of driver call that the runtime makes on a device that it knows.
 void scenario(KernelManager& manager) {
   const OwnedStream stream;
@@ -75,6 +87,7 @@ void scenario(KernelManager& manager) {
   const std::array<std::function<void(Stream)>, 1> calls = {
       [&](Stream on) { manager.get(distinct_pack(2), "store")->launch(on, out.get(), 3); }};
   time_calls(stream, calls, {.warmups = 0, .runs = 1, .min_calls = 1});
+  use_a_variable(manager, stream);
   manager.trim_to(0, stream);
   EXPECT_EQ(out.read(), (std::vector{3, 2}));
 }

@@ -75,6 +75,9 @@ TEST_F(Contract, SynchronisingRuinsACapture) {
   const driver::ContextScope scope(stream, 0);
   const auto wait = [&] {
     EXPECT_EQ(api().stream_synchronize(stream), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    CUcontext context = nullptr;
+    EXPECT_EQ(api().stream_get_ctx(stream, &context), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    EXPECT_TRUE(is_capturing(stream));
   };
   EXPECT_ERROR(Graph(stream, wait), kDriver, "finish the capture");
 }

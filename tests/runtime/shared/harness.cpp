@@ -65,16 +65,26 @@ const KernelPack& test_pack() {
   return pack;
 }
 
+KernelPack constant_pack() {
+  const Source source{R"(
+    __constant__ int answer;
+    template <int> __global__ void read_constant(int* out) { *out = answer; })"};
+  return KernelPack::from_source(source,
+                                 {{"first", "read_constant<1>"}, {"second", "read_constant<2>"}});
+}
+
 KernelPack distinct_pack(std::uint32_t number) {
   static const std::string cubin = [] {
     const Source source{R"(
-      __device__ char tag[] = "patched: ....";
-      extern "C" __global__ void store(int* out, int value) { *out = tag[0] ? value : 0; })"};
+      extern "C" __global__ void store(int* out, int value) {
+        if (value != 0x70746167) *out = value;
+      })"};
     const KernelPack pack = KernelPack::from_source(source, {{"store"}});
     return *KernelManager(options()).compile(pack, "store", DeviceInfo::query(0).arch).image;
   }();
   std::string image = cubin;
-  std::memcpy(&image.at(image.find("patched: ") + 9), &number, sizeof(number));
+  // The constant is an immediate in the code. Its top byte stays, so no test's value equals it.
+  std::memcpy(&image.at(image.find("gatp")), &number, 3);
   return KernelPack::from_image(std::as_bytes(std::span(image)), {test_pack().spec("store")});
 }
 
@@ -85,17 +95,14 @@ std::vector<float> ramp(std::size_t size, float first, float step) {
 }
 
 Graph::Graph(Stream stream, const std::function<void()>& work) : stream_(stream) {
-  {
-    const driver::ContextScope scope(stream, 0);
-    check(api().stream_begin_capture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), "start a capture");
-  }
+  const driver::ContextScope scope(stream, 0);
+  check(api().stream_begin_capture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), "start a capture");
   std::exception_ptr failure;
   try {
     work();
   } catch (const Error&) {
     failure = std::current_exception();
   }
-  const driver::ContextScope scope(stream, 0);
   CUgraph graph = nullptr;
   CUresult result = api().stream_end_capture(stream, &graph);
   if (result == CUDA_SUCCESS && !failure) result = api().graph_instantiate(&exec_, graph, 0);

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "kiln/error.h"
+#include "launch/symbols.h"
 #include "support/fake/state.h"
 
 namespace kiln::fake {
@@ -62,7 +63,19 @@ void load(CUmodule* module, const void* image, unsigned count, CUjit_option* opt
     throw Refusal{CUDA_ERROR_INVALID_PTX};
   }
   wait_for(context);
-  *module = add(state().modules, {&context, std::move(info)});
+  Module made{&context, std::move(info)};
+  for (const VariableSymbol& variable : find_variables(whole_image(image))) {
+    if (variable.size != 0) made.variables[variable.symbol] = add_allocation(variable.size, true);
+  }
+  *module = add(state().modules, std::move(made));
+}
+
+void get_global(CUdeviceptr* address, std::size_t* size, CUmodule handle, const char* symbol) {
+  healthy();
+  const Module& module = lookup(state().modules, handle, "module");
+  require(module.variables.contains(symbol), CUDA_ERROR_NOT_FOUND);
+  *address = module.variables.at(symbol);
+  *size = state().allocations.at(*address).size;
 }
 
 void unload(CUmodule handle) {
@@ -71,6 +84,7 @@ void unload(CUmodule handle) {
   check_unsafe_call();
   wait_for(*module.context);
   for (const auto& [symbol, function] : module.functions) state().functions.erase(function);
+  for (const auto& [symbol, address] : module.variables) state().allocations.erase(address);
   state().modules.erase(handle);
 }
 
@@ -243,10 +257,15 @@ void launch(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z
 
 }  // namespace
 
+void* Launched::variable(const std::string& symbol_name) const {
+  return reinterpret_cast<void*>(state().modules.at(module).variables.at(symbol_name));
+}
+
 void add_kernel_functions(Table& table) {
   FAKE_CALL(cuModuleLoadDataEx, 2010, load);
   FAKE_RELEASE(cuModuleUnload, 2000, unload);
   FAKE_CALL(cuModuleGetFunction, 2000, get_function);
+  FAKE_CALL(cuModuleGetGlobal, 3020, get_global);
   FAKE_CALL(cuFuncLoad, 12040, load_function);
   FAKE_CALL(cuFuncGetAttribute, 2020, get_attribute);
   FAKE_CALL(cuFuncSetAttribute, 9000, set_attribute);

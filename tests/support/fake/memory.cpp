@@ -31,14 +31,9 @@ char* checked(CUdeviceptr address, std::size_t bytes) {
 }
 
 void allocate(CUdeviceptr* address, std::size_t bytes) {
-  Context& context = healthy();
+  healthy();
   check_unsafe_call();
-  require(bytes != 0);
-  void* memory = nullptr;
-  require(bytes <= free_bytes() && posix_memalign(&memory, kAlignment, bytes) == 0,
-          CUDA_ERROR_OUT_OF_MEMORY);
-  *address = reinterpret_cast<CUdeviceptr>(memory);
-  state().allocations[*address] = {&context, bytes, {memory, std::free}};
+  *address = add_allocation(bytes, false);
 }
 
 void release(CUdeviceptr address) {
@@ -150,6 +145,17 @@ void encode_im2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, 
 }
 
 }  // namespace
+
+CUdeviceptr add_allocation(std::size_t bytes, bool zeroed) {
+  require(bytes != 0);
+  void* memory = nullptr;
+  require(bytes <= free_bytes() && posix_memalign(&memory, kAlignment, bytes) == 0,
+          CUDA_ERROR_OUT_OF_MEMORY);
+  if (zeroed) std::memset(memory, 0, bytes);
+  const auto address = reinterpret_cast<CUdeviceptr>(memory);
+  state().allocations[address] = {&current(), bytes, {memory, std::free}};
+  return address;
+}
 
 void add_memory_functions(Table& table) {
   FAKE_CALL(cuMemAlloc, 3020, allocate);

@@ -65,6 +65,7 @@ struct Module {
   Context* context = nullptr;
   ImageInfo image;
   std::map<std::string, CUfunction> functions;
+  std::map<std::string, CUdeviceptr> variables;  // of a cubin; they start as zeros
 };
 
 struct Function {
@@ -152,6 +153,9 @@ void wait_for(const Context& context);
 // Ruins the captures that forbid this thread's potentially unsafe calls, and then refuses.
 void check_unsafe_call();
 void reset_capture_mode();
+
+// Memory (memory.cpp).
+CUdeviceptr add_allocation(std::size_t bytes, bool zeroed);
 
 struct Entry {
   int version;

@@ -36,7 +36,9 @@ void destroy(CUstream stream) {
 }
 
 void get_context(CUstream stream, CUcontext* context) {
-  *context = reinterpret_cast<CUcontext>(queue_of(stream).context);
+  const Queue& queue = queue_of(stream);
+  require(!queue.capture || !queue.capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  *context = reinterpret_cast<CUcontext>(queue.context);
 }
 
 void synchronize(CUstream stream) {
