@@ -4,6 +4,7 @@ project(kiln VERSION 0.1.0 LANGUAGES CXX
 
 option(KILN_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(KILN_BUILD_CLI "Build the kiln command" ON)
+option(KILN_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(KILN_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(KILN_WERROR "Treat warnings as errors" OFF)
 
@@ -44,6 +45,9 @@ target_include_directories(kiln_internal PUBLIC runtime kernels)
 
 if(KILN_BUILD_CLI)
   add_subdirectory(tools)
+endif()
+if(KILN_BUILD_PYTHON)
+  add_subdirectory(bindings/python)
 endif()
 if(KILN_BUILD_TESTS)
   enable_testing()

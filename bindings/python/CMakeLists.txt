@@ -1,0 +1,34 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+# The build tree's python/ holds the package as it is installed, for PYTHONPATH.
+set(package ${PROJECT_BINARY_DIR}/python/kiln)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(kiln_python NB_SUPPRESS_WARNINGS ${sources})
+kiln_configure_target(kiln_python)
+target_link_libraries(kiln_python PRIVATE kiln spdlog::spdlog)
+set_target_properties(kiln_python PROPERTIES
+  OUTPUT_NAME _kiln LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
+
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/kiln
+     kiln/*.py kiln/*.pyi kiln/py.typed)
+foreach(module ${modules})
+  add_custom_command(OUTPUT ${package}/${module} DEPENDS kiln/${module}
+    COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_SOURCE_DIR}/kiln/${module} ${package}/${module})
+endforeach()
+list(TRANSFORM modules PREPEND ${package}/)
+add_custom_target(kiln_python_package ALL DEPENDS ${modules})
+add_dependencies(kiln_python_package kiln_python)
+
+# The wheel's compiled files. It can hold no links, so the library goes in under its soname alone.
+set(wheel_only COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS kiln_python LIBRARY DESTINATION kiln ${wheel_only})
+install(PROGRAMS $<TARGET_FILE:kiln> DESTINATION kiln/lib RENAME $<TARGET_SONAME_FILE_NAME:kiln>
+        ${wheel_only})
+if(TARGET kiln_cli)
+  add_dependencies(kiln_python_package kiln_cli)
+  install(TARGETS kiln_cli RUNTIME DESTINATION kiln/bin ${wheel_only})
+endif()

@@ -1,0 +1,100 @@
+"""Compile, cache and launch CUDA kernels on the arrays of any GPU library.
+
+Importing this package does not start CUDA.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kiln._kiln import (
+    BoundLaunch,
+    Kernel,
+    Manager,
+    Pack,
+    TensorMap,
+    __version__,
+    compiler_info,
+    device_count,
+    device_info,
+    driver_info,
+    set_log_level,
+    synchronize,
+)
+from kiln._records import (
+    Compiled,
+    CompileError,
+    DeviceInfo,
+    Error,
+    InvalidArgument,
+    Library,
+    Resources,
+    Statistics,
+)
+
+__all__ = [
+    "BoundLaunch",
+    "CompileError",
+    "Compiled",
+    "DeviceInfo",
+    "Error",
+    "InvalidArgument",
+    "Kernel",
+    "Library",
+    "Manager",
+    "Pack",
+    "Resources",
+    "Statistics",
+    "TensorMap",
+    "__version__",
+    "compile",
+    "compiler_info",
+    "default_manager",
+    "device_count",
+    "device_info",
+    "driver_info",
+    "load",
+    "set_log_level",
+    "synchronize",
+]
+
+_managers: dict[int, Manager] = {}
+
+
+def default_manager(device: int = 0) -> Manager:
+    """The process's manager, set up from the environment.
+
+    `device` serves threads that have no current context.
+    """
+    return _managers.get(device) or _managers.setdefault(device, Manager(device=device))
+
+
+def compile(
+    source: str,
+    entry: str,
+    *,
+    options: Sequence[str] = (),
+    headers: Mapping[str, str] | None = None,
+    include_dirs: Sequence[str | os.PathLike[str]] = (),
+    manager: Manager | None = None,
+    **description: Any,  # noqa: ANN401
+) -> Kernel:
+    """The kernel `entry`, a C++ name such as "saxpy<float>", from CUDA source.
+
+    `description` takes a kernel's fields in pack.json: params, grid, block, shared and so on.
+    """
+    name = description.pop("name", None) or re.sub(r"\W+", "_", entry.split("<")[0]).strip("_")
+    pack = Pack.from_source(
+        source,
+        [{"name": name, "entry": entry, **description}],
+        options=options,
+        headers=headers,
+        include_dirs=include_dirs,
+    )
+    return (manager or default_manager()).get(pack, name)
+
+
+def load(path: str | os.PathLike[str], name: str, *, manager: Manager | None = None) -> Kernel:
+    """The kernel `name` of the pack at `path`."""
+    return (manager or default_manager()).get(Pack.open(path), name)

@@ -1,0 +1,173 @@
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypeAlias, final
+
+from kiln._records import Candidate, Compiled, DeviceInfo, Found, Library, Resources, Statistics
+from kiln.conv import Options, Problem, Scalars, Window
+
+_Path: TypeAlias = str | PathLike[str]
+_Sizes: TypeAlias = int | Sequence[int]
+_Kernels: TypeAlias = Sequence[str | Mapping[str, Any]]
+# A handle, or a stream of PyTorch, CuPy or the __cuda_stream__ protocol.
+_Stream: TypeAlias = object
+
+__version__: str
+
+def device_count() -> int: ...
+def device_info(device: int | str = 0) -> DeviceInfo: ...
+def driver_info() -> Library | None: ...
+def compiler_info() -> Library | None: ...
+def set_log_level(level: str) -> None: ...
+def synchronize(stream: _Stream = None) -> None: ...
+
+@final
+class Pack:
+    @staticmethod
+    def open(path: _Path) -> Pack: ...
+    @staticmethod
+    def from_source(
+        source: str,
+        kernels: _Kernels,
+        *,
+        name: str = "kernel.cu",
+        options: Sequence[str] = (),
+        headers: Mapping[str, str] | None = None,
+        include_dirs: Sequence[_Path] = (),
+    ) -> Pack: ...
+    @staticmethod
+    def from_image(image: bytes, kernels: _Kernels) -> Pack: ...
+    @staticmethod
+    def from_memory(files: Mapping[str, bytes]) -> Pack: ...
+    @property
+    def names(self) -> list[str]: ...
+    @property
+    def origin(self) -> str: ...
+
+@final
+class TensorMap:
+    @staticmethod
+    def tiled(
+        array: object,
+        box: _Sizes,
+        *,
+        steps: _Sizes | None = None,
+        swizzle: int = 0,
+        l2_promotion: int = 128,
+        round_to_tf32: bool = False,
+    ) -> TensorMap: ...
+    @staticmethod
+    def im2col(
+        array: object,
+        *,
+        pixels: int,
+        channels: int,
+        lower: _Sizes,
+        upper: _Sizes,
+        steps: _Sizes | None = None,
+        swizzle: int = 0,
+        l2_promotion: int = 128,
+        round_to_tf32: bool = False,
+    ) -> TensorMap: ...
+    def __bytes__(self) -> bytes: ...
+
+@final
+class BoundLaunch:
+    def __call__(self, stream: _Stream = None) -> None: ...
+
+@final
+class Kernel:
+    def __call__(
+        self,
+        *args: object,
+        grid: _Sizes | None = None,
+        block: _Sizes | None = None,
+        shared: int | None = None,
+        cluster: _Sizes | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def bind(
+        self,
+        *args: object,
+        grid: _Sizes | None = None,
+        block: _Sizes | None = None,
+        shared: int | None = None,
+        cluster: _Sizes | None = None,
+        stream: _Stream = None,
+    ) -> BoundLaunch: ...
+    def workspace_sizes(
+        self, *scalars: object, grid: _Sizes | None = None, stream: _Stream = None
+    ) -> list[int]: ...
+    def preload(self, stream: _Stream = None) -> None: ...
+    def resources(self, stream: _Stream = None) -> Resources: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def pack(self) -> Pack: ...
+
+class Manager:
+    def __init__(
+        self,
+        *,
+        device: int = 0,
+        debug: bool | Literal["full"] | None = None,
+        cache_dir: _Path | None = None,
+        cache_max: int | None = None,
+        pack_path: Sequence[_Path] | None = None,
+        jit: bool | None = None,
+        tune: bool | None = None,
+        dump_dir: _Path | None = None,
+        dump_max: int | None = None,
+        max_modules: int | None = None,
+        nvtx: bool | None = None,
+        compile_threads: int = 0,
+    ) -> None: ...
+    def get(
+        self, pack: Pack, name: str, *, defer: bool = False, reload: bool = False
+    ) -> Kernel: ...
+    def compile(self, pack: Pack, name: str, arch: str) -> Compiled: ...
+    def preload(self, pack: Pack, stream: _Stream = None) -> None: ...
+    def trim(self, keep: int | None = None, stream: _Stream = None) -> int: ...
+    def export_pack(self, folder: _Path) -> None: ...
+    def statistics(self) -> Statistics: ...
+
+class Plan:
+    def __init__(
+        self,
+        problem: Problem,
+        options: Options | None = None,
+        *,
+        manager: Manager | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def execute(
+        self,
+        *,
+        stream: _Stream = None,
+        scalars: Scalars | None = None,
+        second: Scalars | None = None,
+        **operands: object,
+    ) -> None: ...
+    def workspace_size(self, **operands: object) -> int: ...
+    def describe(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+
+def preload(
+    plans: Sequence[Plan], *, manager: Manager | None = None, stream: _Stream = None
+) -> None: ...
+def list_algorithms(problem: Problem, options: Options | None = None) -> dict[str, str | None]: ...
+def rank(problem: Problem, options: Options | None = None) -> list[Candidate]: ...
+def find(
+    problem: Problem,
+    options: Options | None = None,
+    *,
+    max_candidates: int = ...,
+    record: bool = True,
+    manager: Manager | None = None,
+    stream: _Stream = None,
+) -> list[Found]: ...
+def layout_of(array: object) -> tuple[str, tuple[int, ...], tuple[int, ...]]: ...
+def output_shape(x: Sequence[int], w: Sequence[int], window: Window) -> tuple[int, ...]: ...
+def transposed_shape(
+    y: Sequence[int], w: Sequence[int], window: Window, output_padding: _Sizes = 0
+) -> tuple[int, ...]: ...

@@ -1,0 +1,268 @@
+"""Runs passes on real tensors: keeps a plan for each call that it has seen, and allocates."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+import kiln
+from kiln import conv
+from kiln.torch._window import Ints, Window, output_shape
+
+SIZES_BEFORE_RUNTIME_SHAPES = 3
+MAX_ENTRIES = 4096
+TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+
+Operands = dict[str, Tensor]  # by the names that Plan.execute takes
+
+
+class Step(NamedTuple):
+    """What to compute, apart from the tensors."""
+
+    output: str  # the operand that is written: "y", "x" or "w"
+    window: Window
+    shape: Ints | None = None  # a gradient's
+    activation: str = "identity"
+
+
+def describe_output(step: Step, operands: Operands) -> tuple[Ints, torch.memory_format]:
+    """The shape and memory format that PyTorch would give."""
+    first, second = (operands[name] for name in "xwy" if name != step.output)
+    shape = step.shape or output_shape(first.shape, second.shape, step.window)
+    if "w1" in operands:
+        shape = output_shape(shape, operands["w1"].shape, pointwise(len(shape) - 2))
+    layout = suggest_memory_format(first)
+    if layout == torch.contiguous_format:
+        layout = suggest_memory_format(second)
+    return shape, torch.contiguous_format if first.dtype == torch.float64 else layout
+
+
+def pointwise(axes: int) -> Window:
+    return Window((1,) * axes, (0,) * axes, (0,) * axes, (1,) * axes, 1)
+
+
+def _tensor(tensor: Tensor) -> conv.Tensor:
+    if tensor.dtype not in TYPES:
+        raise kiln.InvalidArgument(f"Kiln has no convolution of {tensor.dtype}")
+    return conv.Tensor(TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+
+
+def _epilogue(
+    step: Step, operands: Operands, names: tuple[str, ...], channels: int
+) -> conv.Epilogue:
+    bias, scale, residual = (operands.get(name) for name in names)
+    vectors = [vector for vector in (bias, scale) if vector is not None]
+    for vector in vectors:
+        if vector.shape != (channels,) or vector.dtype != vectors[0].dtype:
+            raise kiln.InvalidArgument(
+                f"a bias or scale must be {vectors[0].dtype} of shape ({channels},), "
+                f"but one is {vector.dtype} of shape {tuple(vector.shape)}"
+            )
+    return conv.Epilogue(
+        bias=bias is not None,
+        scale=scale is not None,
+        vector_type=_tensor(vectors[0]).type if vectors else None,
+        residual=None if residual is None else _tensor(residual),
+        activation=step.activation,
+    )
+
+
+def _allows_tf32() -> bool:
+    # Reading the older switch is an error once the newer one has been set.
+    if hasattr(torch.backends.cudnn, "conv"):
+        return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+    return bool(torch.backends.cudnn.allow_tf32)
+
+
+def _switches(dtype: torch.dtype) -> tuple[bool, bool, bool]:
+    """Whether TF32 is allowed, the bits must repeat, and candidates are to be timed."""
+    same = torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
+    return dtype is torch.float32 and _allows_tf32(), same, torch._C._get_cudnn_benchmark()
+
+
+def make_problem(step: Step, operands: Operands) -> tuple[conv.Problem, conv.Options]:
+    """`operands` includes the output."""
+    tf32, deterministic, benchmark = _switches(operands["x"].dtype)
+    x, w, y = (_tensor(operands[name]) for name in "xwy")
+    second = None
+    if "w1" in operands:
+        epilogue = _epilogue(step, operands, ("bias1", "scale1", "residual1"), y.shape[1])
+        second = conv.Second(_tensor(operands["w1"]), y, epilogue=epilogue)
+        y = conv.Tensor(y.type, output_shape(x.shape, w.shape, step.window))
+    channels = (x if step.output == "x" else y).shape[1]
+    problem = conv.Problem(
+        x,
+        w,
+        y,
+        conv.Window(*step.window),
+        _epilogue(step, operands, ("bias", "scale", "residual"), channels),
+        "fwd" if step.output == "y" else "dgrad" if step.output == "x" else "wgrad",
+        tf32,
+        second,
+    )
+    tune = True if benchmark and not deterministic else None
+    return problem, conv.Options(deterministic=deterministic, tune=tune)
+
+
+def relaid(operands: Operands, layout: torch.memory_format) -> Operands:
+    """Copies of the operands that a plan can't read, or would read far more slowly."""
+    copies = {}
+    for name, tensor in operands.items():
+        if tensor.dim() == 1 and not tensor.is_contiguous():
+            copies[name] = tensor.contiguous()
+        elif name in ("x", "y") and layout != torch.contiguous_format and tensor.stride(1) != 1:
+            copies[name] = tensor.contiguous(memory_format=layout)
+    return copies
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    plan: conv.Plan
+    shape: Ints
+    strides: Ints
+    layout: torch.memory_format
+    copies: bool
+    resized: bool  # the plan is for other sizes, so it must read these from the tensors
+    workspace: int
+
+
+@dataclass
+class _Layer:
+    """The calls that differ only in the sizes of their activations."""
+
+    sizes: set[Hashable]
+    general: conv.Plan | None = None
+
+
+_entries: dict[Hashable, _Entry] = {}
+_layers: dict[Hashable, _Layer] = {}
+
+
+def _layer_of(problem: conv.Problem, options: conv.Options, device: int) -> _Layer:
+    def outline(tensor: conv.Tensor | None) -> conv.Tensor | None:
+        innermost = tensor and tensor.strides and tensor.strides[1] == 1
+        return tensor and conv.Tensor(tensor.type, (), (1,) if innermost else ())
+
+    second = problem.second
+    key = replace(
+        problem,
+        x=outline(problem.x),
+        y=outline(problem.y),
+        epilogue=replace(problem.epilogue, residual=outline(problem.epilogue.residual)),
+        second=second and replace(second, y=second.w),
+    )
+    return _layers.setdefault((key, options, device), _Layer(set()))
+
+
+def make_plan(problem: conv.Problem, options: conv.Options, device: int) -> conv.Plan:
+    manager, stream = kiln.default_manager(device), current_stream(device)
+    try:
+        return conv.Plan(problem, options, manager=manager, stream=stream)
+    except kiln.Error as error:
+        if error.code != "out of memory":
+            raise
+    # Timing needs memory of its own, which PyTorch's allocator may be sitting on.
+    torch.cuda.empty_cache()
+    return conv.Plan(problem, options, manager=manager, stream=stream)
+
+
+def _make_entry(step: Step, operands: Operands, like: Tensor, device: int) -> _Entry:
+    shape, layout = describe_output(step, operands)
+    output = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+    copies = relaid(operands, layout)
+    operands = {**operands, **copies, step.output: output}
+    problem, options = make_problem(step, operands)
+    layer = _layer_of(problem, options, device)
+    sizes = operands["x"].shape
+    resized = sizes not in layer.sizes and len(layer.sizes) >= SIZES_BEFORE_RUNTIME_SHAPES
+    if resized:
+        general = replace(options, runtime_shapes=True)
+        plan = layer.general = layer.general or make_plan(problem, general, device)
+        workspace = plan.workspace_size(**operands)
+    else:
+        plan = make_plan(problem, options, device)
+        workspace = plan.workspace_size()
+        layer.sizes.add(sizes)
+    return _Entry(plan, shape, output.stride(), layout, bool(copies), resized, workspace)
+
+
+def current_stream(device: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device))
+
+
+def current_device() -> int:
+    return int(torch._C._cuda_getDevice())
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
+def device_of(operands: Operands) -> int:
+    devices = {tensor.device for tensor in operands.values()}
+    device = devices.pop()
+    if devices or device.type != "cuda":
+        where = ", ".join(f"{name} on {tensor.device}" for name, tensor in operands.items())
+        raise kiln.InvalidArgument(f"the tensors must be on one CUDA device, but there is {where}")
+    return int(device.index)
+
+
+def run(step: Step, operands: Operands) -> Tensor:
+    """Allocates the output, and queues the pass on the current stream."""
+    like = operands["y" if step.output == "x" else "x"]
+    device = device_of(operands)
+    if device != current_device():
+        with torch.cuda.device(device):
+            return run(step, operands)
+    layouts = [(name, t.shape, t.stride(), t.dtype) for name, t in operands.items()]
+    key = (step, device, _switches(like.dtype), *layouts)
+    entry = _entries.get(key)
+    if entry is None:
+        if len(_entries) >= MAX_ENTRIES:
+            _entries.clear()
+            _layers.clear()
+        entry = _make_entry(step, operands, like, device)
+        # A plan made during a capture couldn't be tuned, so it serves this call only.
+        if not is_capturing():
+            _entries[key] = entry
+    if entry.copies:
+        operands = {**operands, **relaid(operands, entry.layout)}
+    output = operands[step.output] = like.new_empty_strided(entry.shape, entry.strides)
+    given: dict[str, object] = {
+        name: tensor if entry.resized else tensor.data_ptr() for name, tensor in operands.items()
+    }
+    if entry.workspace:
+        given["workspace"] = like.new_empty(entry.workspace, dtype=torch.uint8)
+    entry.plan.execute(stream=current_stream(device), scalars=None, second=None, **given)
+    return output
+
+
+Recorded = dict[tuple[conv.Problem, conv.Options, int], None]
+_recorded: ContextVar[Recorded | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[Recorded]:
+    """Collects the problems that pass through pretend(), in order."""
+    problems: Recorded = {}
+    token = _recorded.set(problems)
+    try:
+        yield problems
+    finally:
+        _recorded.reset(token)
+
+
+def pretend(step: Step, operands: Operands) -> Tensor:
+    """What run() would return, for tensors with no data."""
+    like = operands["y" if step.output == "x" else "x"]
+    shape, layout = describe_output(step, operands)
+    output = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+    if (problems := _recorded.get()) is not None:
+        every = {**operands, **relaid(operands, layout), step.output: output}
+        problems[(*make_problem(step, every), device_of(operands))] = None
+    return output

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <forward_list>
+#include <string>
+#include <vector>
+
+#include "arrays.h"
+#include "kiln/value.h"
+
+namespace kiln::python {
+
+// Python's arguments for a kernel, as its signature wants them. It keeps their memory alive.
+class Arguments {
+ public:
+  Arguments(const KernelSpec& spec, const nb::args& arguments, nb::handle stream);
+
+  [[nodiscard]] const std::vector<Value>& values() const { return values_; }
+  // Those that aren't pointers, from which the geometry follows.
+  [[nodiscard]] std::vector<Value> scalars() const;
+  [[nodiscard]] const ArrayReader& arrays() const { return arrays_; }
+
+ private:
+  Value convert(nb::handle object, const Param* param, std::string_view name);
+  Value from_buffer(nb::handle object, const Param* param, std::string_view name);
+
+  ArrayReader arrays_;
+  std::vector<Value> values_;
+  std::forward_list<std::string> bytes_;  // what values_ points into
+};
+
+}  // namespace kiln::python

@@ -1,0 +1,263 @@
+#include "arrays.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <functional>
+#include <numeric>
+#include <unordered_map>
+
+namespace kiln::python {
+namespace {
+
+// How the arrays of one Python type are read, fastest first.
+struct Protocol {
+  enum class Kind { kNone, kExchange, kOldTorch, kInterface, kCapsule };
+  Kind kind = Kind::kNone;
+  const dlpack::Exchange* exchange = nullptr;
+};
+
+const dlpack::Exchange* exchange_of(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* table = static_cast<const dlpack::Exchange*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (table != nullptr && table->major != dlpack::kMajorVersion) table = table->older;
+  return table != nullptr && table->view != nullptr ? table : nullptr;
+}
+
+Protocol protocol_of(nb::handle object) {
+  using enum Protocol::Kind;
+  // Guarded by the GIL. A type that is listed is kept alive, so that its address isn't reused.
+  static auto* const known = new std::unordered_map<PyObject*, Protocol>;
+  const nb::handle type = object.type();
+  if (const auto found = known->find(type.ptr()); found != known->end()) return found->second;
+
+  Protocol protocol{.exchange = exchange_of(type)};
+  if (protocol.exchange != nullptr) {
+    protocol.kind = kExchange;
+  } else if (nb::hasattr(type, "data_ptr") && nb::hasattr(type, "is_cuda")) {
+    protocol.kind = kOldTorch;
+  } else if (nb::hasattr(type, "__cuda_array_interface__")) {
+    protocol.kind = kInterface;
+  } else if (nb::hasattr(object, "__cuda_array_interface__")) {
+    return {kInterface};  // of this instance only
+  } else {
+    return {nb::hasattr(object, "__dlpack__") ? kCapsule : kNone};
+  }
+  known->emplace(type.inc_ref().ptr(), protocol);
+  return protocol;
+}
+
+[[noreturn]] void refuse_host(std::string_view name) {
+  refuse(fmt::format("'{}' must be an array on a CUDA device, but its memory is elsewhere", name));
+}
+
+// `kind` is NumPy's letter, or 'B' for bfloat16.
+std::optional<DataType> type_of(char kind, std::int64_t bytes) {
+  using enum DataType;
+  constexpr std::string_view kKinds = "biuiuiuiufBff";
+  for (std::size_t i = 0; i < kKinds.size(); ++i) {
+    const auto type = static_cast<DataType>(i);
+    if (kKinds[i] == kind && std::cmp_equal(size_of(type), bytes)) return type;
+  }
+  static_assert(kKinds.size() == static_cast<std::size_t>(kF64) + 1);
+  return std::nullopt;
+}
+
+void pack_strides(Array& array) {
+  array.strides.resize(array.shape.size());
+  std::exclusive_scan(array.shape.rbegin(), array.shape.rend(), array.strides.rbegin(),
+                      std::int64_t{1}, std::multiplies());
+}
+
+Array from_dlpack(const dlpack::Tensor& tensor, std::string_view name) {
+  if (tensor.device_type != dlpack::kCuda && tensor.device_type != dlpack::kCudaManaged &&
+      tensor.device_type != dlpack::kCudaHost) {
+    refuse_host(name);
+  }
+  constexpr std::string_view kKindOfCode = "iuf?B?b";
+  Array array{.address = DevicePtr(tensor.data) + static_cast<std::int64_t>(tensor.byte_offset),
+              .item_bytes = ((tensor.bits * tensor.lanes) + 7) / 8,
+              .shape = {tensor.shape, tensor.shape + tensor.rank}};
+  if (tensor.lanes == 1 && tensor.bits % 8 == 0 && tensor.code < kKindOfCode.size()) {
+    array.type = type_of(kKindOfCode[tensor.code], array.item_bytes);
+  }
+  if (tensor.device_type == dlpack::kCuda) array.device = tensor.device;
+  if (tensor.strides == nullptr) {
+    pack_strides(array);
+  } else {
+    array.strides.assign(tensor.strides, tensor.strides + tensor.rank);
+  }
+  return array;
+}
+
+Array from_exchange(nb::handle object, const dlpack::Exchange* exchange, std::string_view name) {
+  dlpack::Tensor tensor{};
+  if (exchange->view(object.ptr(), &tensor) != 0) throw nb::python_error();
+  Array array = from_dlpack(tensor, name);
+  if (array.device) array.stream = {exchange, tensor.device};
+  array.owner = nb::borrow(object);
+  return array;
+}
+
+// The producer orders its own work before `stream`. The capsule is left unconsumed, so its
+// destructor releases the tensor.
+Array from_capsule(nb::handle object, Stream stream, std::string_view name) {
+  if (nb::hasattr(object, "__array_interface__")) refuse_host(name);
+  const auto handle = std::max<std::uintptr_t>(reinterpret_cast<std::uintptr_t>(stream), 1);
+  nb::object capsule;
+  try {
+    capsule = object.attr("__dlpack__")("stream"_a = handle,
+                                        "max_version"_a = nb::make_tuple(dlpack::kMajorVersion, 0));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    capsule = object.attr("__dlpack__")("stream"_a = handle);
+  }
+  Array array;
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
+    const auto* versioned =
+        static_cast<dlpack::Versioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    if (versioned->major != dlpack::kMajorVersion) {
+      refuse(fmt::format("'{}' uses DLPack {}, but Kiln reads version 1", name, versioned->major));
+    }
+    array = from_dlpack(versioned->tensor, name);
+    array.read_only = (versioned->flags & dlpack::kReadOnly) != 0;
+  } else {
+    const void* tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+    if (tensor == nullptr) throw nb::python_error();
+    array = from_dlpack(*static_cast<const dlpack::Tensor*>(tensor), name);
+  }
+  array.owner = std::move(capsule);
+  return array;
+}
+
+// Making a string for each look-up would cost more than the look-up.
+struct InterfaceKeys {
+  static nb::handle intern(const char* text) { return PyUnicode_InternFromString(text); }
+  nb::handle attribute = intern("__cuda_array_interface__");
+  nb::handle data = intern("data"), typestr = intern("typestr"), shape = intern("shape");
+  nb::handle strides = intern("strides"), stream = intern("stream"), mask = intern("mask");
+};
+
+const InterfaceKeys& keys() {
+  static const InterfaceKeys instance;
+  return instance;
+}
+
+nb::handle optional_item(nb::handle interface, nb::handle key) {
+  PyObject* item = PyDict_GetItem(interface.ptr(), key.ptr());
+  return item != nullptr ? item : Py_None;
+}
+
+Array from_interface(nb::handle object, std::string_view name) {
+  const auto interface = nb::cast<nb::dict>(nb::getattr(object, keys().attribute));
+  if (!optional_item(interface, keys().mask).is_none()) {
+    refuse(fmt::format("'{}' has a mask, which a kernel would ignore", name));
+  }
+  const nb::object data = interface[keys().data];
+  Array array{.address = nb::cast<unsigned long long>(data[0]),
+              .read_only = nb::cast<bool>(nb::bool_(data[1])),
+              .owner = nb::borrow(object)};
+  const nb::str typestr(interface[keys().typestr]);
+  const std::string_view code = typestr.c_str();
+  if (code.size() > 2) std::from_chars(&code[2], code.data() + code.size(), array.item_bytes);
+  if (array.item_bytes <= 0 || code[0] == '>') {
+    refuse(fmt::format("'{}' has elements of type '{}', which a kernel can't read", name, code));
+  }
+  array.type = type_of(code[1], array.item_bytes);
+  for (const nb::handle size : nb::object(interface[keys().shape])) {
+    array.shape.push_back(to_integer(size, name));
+  }
+  pack_strides(array);
+  if (const nb::handle strides = optional_item(interface, keys().strides); !strides.is_none()) {
+    for (std::size_t axis = 0; axis < array.shape.size(); ++axis) {
+      const std::int64_t bytes = to_integer(nb::object(strides[axis]), name);
+      if (bytes % array.item_bytes != 0) {
+        refuse(fmt::format("'{}' has a stride of {} bytes, but elements of {}", name, bytes,
+                           array.item_bytes));
+      }
+      array.strides[axis] = bytes / array.item_bytes;
+    }
+  }
+  if (const nb::handle stream = optional_item(interface, keys().stream); !stream.is_none()) {
+    array.stream = {object, to_stream(stream)};
+  }
+  return array;
+}
+
+// Before 2.10, PyTorch's array interface names no stream, and refuses bf16 and tensors with
+// gradients. The package wraps such a tensor in one that does better.
+Array from_old_torch(nb::handle tensor, std::string_view name) {
+  if (!nb::cast<bool>(tensor.attr("is_cuda"))) refuse_host(name);
+  return from_interface(nb::module_::import_("kiln._old_torch").attr("Interface")(tensor), name);
+}
+
+}  // namespace
+
+Stream StreamSource::now() const {
+  if (array_.is_valid()) {
+    return to_stream(optional_item(nb::getattr(array_, keys().attribute), keys().stream));
+  }
+  void* stream = nullptr;
+  if (exchange_ != nullptr && exchange_->current_stream(dlpack::kCuda, device_, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return static_cast<Stream>(stream);
+}
+
+std::int64_t Array::count() const {
+  return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+}
+
+bool Array::is_dense() const {
+  const std::int64_t total = count();
+  for (std::int64_t run = 1; run < total;) {
+    std::size_t axis = 0;
+    while (axis < shape.size() && (shape[axis] == 1 || strides[axis] != run)) ++axis;
+    if (axis == shape.size()) return false;
+    run *= shape[axis];
+  }
+  return true;
+}
+
+std::string_view Array::type_name() const { return type ? to_string(*type) : "another type"; }
+
+ArrayReader::ArrayReader(nb::handle stream) {
+  if (!stream.is_none()) given_ = to_stream(stream);
+}
+
+std::optional<Array> ArrayReader::try_read(nb::handle object, std::string_view name) {
+  std::optional<Array> array;
+  switch (const Protocol protocol = protocol_of(object); protocol.kind) {
+    using enum Protocol::Kind;
+    case kNone: return array;
+    case kExchange: array = from_exchange(object, protocol.exchange, name); break;
+    case kOldTorch: array = from_old_torch(object, name); break;
+    case kInterface: array = from_interface(object, name); break;
+    case kCapsule:
+      // Its producer is told the stream, so a later array may not change it.
+      given_ = stream();
+      array = from_capsule(object, *given_, name);
+  }
+  add(*array, name);
+  return array;
+}
+
+Array ArrayReader::read(nb::handle object, std::string_view name) {
+  if (auto array = try_read(object, name)) return std::move(*array);
+  refuse_type(fmt::format("'{}'", name), "an array on a CUDA device", object);
+}
+
+void ArrayReader::add(const Array& array, std::string_view name) {
+  if (device_ && array.device && device_ != array.device) {
+    refuse(fmt::format("'{}' is on device {}, but an earlier array is on device {}", name,
+                       *array.device, *device_));
+  }
+  if (array.device) device_ = array.device;
+  if (!source_) source_ = array.stream;
+  owners_.push_back(array.owner);
+}
+
+}  // namespace kiln::python

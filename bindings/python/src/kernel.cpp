@@ -1,0 +1,124 @@
+#include <fmt/format.h>
+
+#include "arguments.h"
+
+namespace kiln::python {
+namespace {
+
+// What a call says of the geometry. Each part is None if the pack is to give it.
+struct Overrides {
+  nb::handle grid, block, shared, cluster;
+
+  [[nodiscard]] bool only_grid() const {
+    return block.is_none() && shared.is_none() && cluster.is_none();
+  }
+};
+
+Geometry geometry_of(const Kernel& kernel, const Arguments& arguments, const Overrides& given,
+                     Stream stream) {
+  const KernelSpec& spec = kernel.spec();
+  Geometry geometry{.cooperative = spec.cooperative, .dependent = spec.dependent};
+  if (!given.grid.is_none()) geometry.grid = to_dim3(given.grid, "grid");
+  if (!spec.block.empty()) {
+    geometry = given.grid.is_none()
+                   ? kernel.geometry(arguments.scalars(), stream)
+                   : kernel.geometry_for_grid(geometry.grid, arguments.scalars(), stream);
+  } else if (given.grid.is_none() || given.block.is_none()) {
+    refuse(fmt::format("kernel '{}' has no geometry of its own: give grid and block", spec.name));
+  }
+  if (!given.block.is_none()) geometry.block = to_dim3(given.block, "block");
+  if (!given.shared.is_none()) geometry.shared = to_integer(given.shared, "shared");
+  if (!given.cluster.is_none()) geometry.cluster = to_dim3(given.cluster, "cluster");
+  return geometry;
+}
+
+// A launch may compile, or wait for room in the driver's queue, so none holds the GIL.
+void launch(const Kernel& kernel, const nb::args& objects, nb::handle grid, nb::handle block,
+            nb::handle shared, nb::handle cluster, nb::handle given_stream) {
+  const Arguments arguments(kernel.spec(), objects, given_stream);
+  const Overrides given{grid, block, shared, cluster};
+  Stream stream = arguments.arrays().stream();
+  if (grid.is_none() && given.only_grid() && !kernel.spec().block.empty()) {
+    without_gil([&] { kernel.launch_values(arguments.values(), stream); });
+  } else {
+    const Geometry geometry = geometry_of(kernel, arguments, given, stream);
+    without_gil([&] { kernel.launch_values(geometry, arguments.values(), stream); });
+  }
+}
+
+class BoundLaunch {
+ public:
+  BoundLaunch(std::shared_ptr<Kernel> kernel, const nb::args& objects, const Overrides& given,
+              nb::handle stream)
+      : kernel_(std::move(kernel)),
+        stream_owner_(nb::borrow(stream)),
+        arguments_(kernel_->spec(), objects, stream),
+        geometry_(geometry_of(*kernel_, arguments_, given, arguments_.arrays().stream())) {}
+  BoundLaunch(const BoundLaunch&) = delete;
+  BoundLaunch& operator=(const BoundLaunch&) = delete;
+
+  void launch(nb::handle given) const {
+    Stream stream = given.is_none() ? arguments_.arrays().current_stream() : to_stream(given);
+    without_gil([&] { kernel_->launch_values(geometry_, arguments_.values(), stream); });
+  }
+
+ private:
+  std::shared_ptr<Kernel> kernel_;
+  nb::object stream_owner_;
+  Arguments arguments_;
+  Geometry geometry_;
+};
+
+BoundLaunch* bind(std::shared_ptr<Kernel> kernel, const nb::args& objects, nb::handle grid,
+                  nb::handle block, nb::handle shared, nb::handle cluster, nb::handle stream) {
+  return new BoundLaunch(std::move(kernel), objects, {grid, block, shared, cluster}, stream);
+}
+
+std::vector<std::size_t> workspace_sizes(const Kernel& kernel, const nb::args& scalars,
+                                         nb::handle grid, nb::handle given_stream) {
+  KernelSpec spec{.params = kernel.spec().params};
+  if (spec.params) {
+    std::erase_if(*spec.params,
+                  [](const Param& param) { return param.kind == Param::Kind::kPointer; });
+  }
+  const Arguments arguments(spec, scalars, given_stream);
+  Stream stream = arguments.arrays().stream();
+  if (grid.is_none()) return kernel.workspace_sizes(arguments.values(), stream);
+  return kernel.workspace_sizes(
+      kernel.geometry_for_grid(to_dim3(grid, "grid"), arguments.values(), stream),
+      arguments.values(), stream);
+}
+
+void preload(const Kernel& kernel, nb::handle given) {
+  without_gil([&, stream = to_stream(given)] { kernel.preload(stream); });
+}
+
+nb::object resources(const Kernel& kernel, nb::handle given) {
+  const auto [registers, local, shared, threads] =
+      without_gil([&, stream = to_stream(given)] { return kernel.resources(stream); });
+  return record("Resources", registers, local, shared, threads);
+}
+
+}  // namespace
+
+void bind_kernels(nb::module_& module) {
+  const auto none = nb::none();
+  nb::class_<BoundLaunch>(module, "BoundLaunch", "A launch whose arguments were read once.")
+      .def("__call__", &BoundLaunch::launch, "stream"_a = none);
+
+  nb::class_<Kernel>(module, "Kernel", "A launchable kernel; call it to launch it.")
+      .def("__call__", launch, "args"_a, "grid"_a = none, "block"_a = none, "shared"_a = none,
+           "cluster"_a = none, "stream"_a = none)
+      .def("bind", bind, "args"_a, "grid"_a = none, "block"_a = none, "shared"_a = none,
+           "cluster"_a = none, "stream"_a = none)
+      .def("workspace_sizes", workspace_sizes, "scalars"_a, "grid"_a = none, "stream"_a = none)
+      .def("preload", preload, "stream"_a = none)
+      .def("resources", resources, "stream"_a = none)
+      .def_prop_ro("name", &Kernel::name)
+      .def_prop_ro("pack", &Kernel::pack, nb::rv_policy::copy)
+      .def("__repr__", [](const Kernel& kernel) {
+        return fmt::format("<kiln.Kernel {} of {}>", kernel.name(), kernel.pack().origin());
+      });
+}
+
+}  // namespace kiln::python

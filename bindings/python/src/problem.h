@@ -1,0 +1,15 @@
+#pragma once
+
+#include "arrays.h"
+#include "kiln/conv.h"
+
+// The classes of kiln.conv are plain Python data. These read them.
+namespace kiln::python {
+
+conv::Tensor to_tensor(const Array& array, std::string_view name);
+conv::Window to_window(nb::handle window);
+conv::Problem to_problem(nb::handle problem);
+conv::PlanOptions to_plan_options(nb::handle options);
+conv::Scalars to_scalars(nb::handle scalars);
+
+}  // namespace kiln::python

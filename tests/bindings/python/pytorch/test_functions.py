@@ -1,0 +1,189 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import kiln
+import kiln.torch as kt
+from kiln.torch import _plans
+
+
+def rand(device, *shape, dtype=torch.float64, grad=True):
+    return torch.randn(shape, dtype=dtype, device=device, requires_grad=grad)
+
+
+def last(device, *shape, dtype=torch.float16):
+    """Small integers, channels-last: every algorithm gives their sums exactly."""
+    return torch.randint(-2, 3, shape).to(device, dtype, memory_format=torch.channels_last)
+
+
+def assert_same_with_gradients(ours, theirs, inputs):
+    assert_close(ours, theirs)
+    seed = torch.randn_like(theirs)
+    assert_close(torch.autograd.grad(ours, inputs, seed), torch.autograd.grad(theirs, inputs, seed))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((4, 11), (6, 4, 4), {"padding": "same", "dilation": 3}),
+        ((2, 4, 9, 8), (6, 2, 3, 2), {"stride": (2, 1), "padding": [1, 0], "groups": 2}),
+        ((1, 2, 5, 4, 6), (3, 2, 2, 3, 1), {"stride": 2, "padding": "valid"}),
+        ((0, 2, 5, 5), (3, 2, 3, 3), {}),
+    ],
+)
+def test_conv_and_its_gradients(device, x, w, options):
+    inputs = rand(device, *x), rand(device, *w), rand(device, w[0])
+    theirs = getattr(F, f"conv{len(w) - 2}d")(*inputs, **options)
+    assert_same_with_gradients(kt.conv(*inputs, **options), theirs, inputs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": 2, "padding": 1, "output_padding": (1, 0), "groups": 2},
+        {"stride": (1, 2), "dilation": 3, "output_padding": 2},
+    ],
+)
+def test_conv_transpose_and_its_gradients(device, options):
+    bias = rand(device, 3 * options.get("groups", 1))
+    inputs = rand(device, 2, 4, 5, 3), rand(device, 4, 3, 3, 2), bias
+    theirs = F.conv_transpose2d(*inputs, **options)
+    assert_same_with_gradients(kt.conv_transpose(*inputs, **options), theirs, inputs)
+
+
+def test_gradcheck_to_second_order_with_uneven_padding(device):
+    inputs = rand(device, 1, 2, 4, 3), rand(device, 2, 2, 2, 2), rand(device, 2)
+    inputs += (rand(device, 1, 2, 1, 1),)
+
+    def ours(x, w, bias, residual, activation="relu"):
+        padding = ((1, 0), (0, 2))
+        return kt.conv(x, w, bias, padding=padding, residual=residual, activation=activation)
+
+    plain = F.conv2d(F.pad(inputs[0], (0, 2, 1, 0)), *inputs[1:3]) + inputs[3]
+    assert_same_with_gradients(ours(*inputs, "gelu"), F.gelu(plain), inputs)
+    with torch.no_grad():
+        assert_close(ours(*inputs, "gelu"), F.gelu(plain))
+    assert torch.autograd.gradcheck(ours, inputs)
+    assert torch.autograd.gradgradcheck(ours, inputs)
+
+
+def test_the_three_passes_in_half_precision_keep_the_memory_format(device):
+    x, w, dy = last(device, 2, 64, 8, 8), last(device, 64, 64, 3, 3), last(device, 2, 64, 8, 8)
+    wide = [tensor.double() for tensor in (x, w, dy)]
+    pairs = [
+        (kt.conv(x, w, padding=1), F.conv2d(*wide[:2], padding=1)),
+        (kt.conv(x.contiguous(), w, padding=1), F.conv2d(*wide[:2], padding=1)),
+        (
+            kt.conv_input_grad(x.shape, w, dy, padding=1),
+            torch.nn.grad.conv2d_input(x.shape, *wide[1:], padding=1),
+        ),
+        (
+            kt.conv_weight_grad(x, w.shape, dy, padding=1),
+            torch.nn.grad.conv2d_weight(wide[0], w.shape, wide[2], padding=1),
+        ),
+    ]
+    for ours, theirs in pairs:
+        assert ours.is_contiguous(memory_format=torch.channels_last)
+        assert torch.equal(ours, theirs.round().half())
+
+
+def test_a_pair(device):
+    inputs = [
+        rand(device, *shape)
+        for shape in ((2, 3, 6, 6), (4, 3, 3, 3), (4,), (5, 4, 1, 1), (5,), (4,))
+    ]
+    x, w0, bias0, w1, bias1, scale = inputs
+    middle = F.conv2d(x, w0, stride=2, padding=1) * scale[:, None, None] + bias0[:, None, None]
+    theirs = F.conv2d(middle.relu(), w1, bias1).relu()
+    options = {"scale0": scale, "stride": 2, "padding": 1}
+    with torch.no_grad():
+        assert_close(kt.conv_pair(*inputs[:5], **options), theirs)
+        by_number = kt.conv_pair(*inputs[:5], **options | {"scale0": 0.1})
+        assert_close(by_number, kt.conv_pair(x, w0 / 10, bias0, w1, bias1, stride=2, padding=1))
+    assert_same_with_gradients(kt.conv_pair(*inputs[:5], **options), theirs, inputs)
+
+
+def test_a_layer_moves_to_runtime_shapes(device):
+    w = last(device, 16, 8, 3, 3)
+    compiles = []
+    for size in range(5, 13):
+        x = last(device, size % 3 + 1, 8, size, 7)
+        assert torch.equal(kt.conv(x, w), F.conv2d(x.double(), w.double()).round().half())
+        compiles.append(kiln.default_manager().statistics().compiles)
+    general = {entry.plan for entry in list(_plans._entries.values())[-5:]}
+    assert len(general) == 1
+    assert compiles[3] == compiles[-1]
+
+
+def test_the_switches_reach_the_plan(device):
+    x = rand(device, 1, 1, 1, dtype=torch.float32)
+    step = _plans.Step("y", _plans.pointwise(1))
+    for tf32, deterministic, tune in ((True, False, True), (False, True, None)):
+        with torch.backends.cudnn.flags(True, True, deterministic=deterministic, allow_tf32=tf32):
+            problem, options = _plans.make_problem(step, {"x": x, "w": x, "y": x})
+        assert (problem.tf32, options.deterministic, options.tune) == (tf32, deterministic, tune)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"stride": 0}, "stride must be at least 1"),
+        ({"stride": (1, 1, 1)}, "stride needs one value or 2"),
+        ({"padding": "same", "stride": 2}, "stride of 1"),
+        ({"padding": ((1, -1), 0)}, "padding must be at least 0"),
+        ({"dilation": 4}, "larger than the padded input"),
+        ({"groups": 2}, "takes 4 channels"),
+        ({"activation": "mish"}, "mish"),
+        ({"bias": torch.zeros(4)}, "bias"),
+    ],
+)
+def test_bad_arguments_are_explained(device, options, words):
+    with pytest.raises((ValueError, RuntimeError), match=words):
+        kt.conv(rand(device, 1, 2, 5, 5), rand(device, 3, 2, 3, 3), **options)
+
+
+def test_opcheck(device):
+    x, w, bias = rand(device, 1, 2, 4, 3), rand(device, 2, 2, 2, 2), rand(device, 2)
+    window = [1, 1], [1, 0], [0, 2], [1, 1], 1
+    y = rand(device, 1, 2, 4, 4)
+    for tensors, output, shape, activation in (
+        ((x, w, bias, y), "y", None, "relu"),
+        ((y, w, None, None), "x", list(x.shape), "identity"),
+        ((x, y, None, None), "w", list(w.shape), "identity"),
+    ):
+        arguments = (*tensors, output, *window, shape, activation)
+        torch.library.opcheck(torch.ops.kiln.convolution, arguments)
+    x, w, bias = x.detach(), w.detach(), bias.detach()
+    arguments = (x, w, bias, bias, w, None, "y", *window, None, "relu")
+    torch.library.opcheck(torch.ops.kiln.convolution_pair, arguments)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_autocast_on_a_side_stream_and_in_a_graph():
+    x, w = (last("cuda", *shape, dtype=torch.float32) for shape in ((2, 32, 6, 6), (32, 32, 1, 1)))
+    bias = torch.ones(32, device="cuda", requires_grad=True)
+    graph = torch.cuda.CUDAGraph()
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with torch.cuda.graph(graph):
+            captured = kt.conv(x, w, bias)
+        x.neg_()
+        graph.replay()
+        assert_close(captured, F.conv2d(x, w, bias), rtol=0, atol=0)
+        y = kt.conv(x, w.requires_grad_(), bias)
+    y.sum().backward()
+    assert_close(w.grad, x.sum((0, 2, 3)).view(1, 32, 1, 1).expand_as(w), rtol=0, atol=0)
+    assert bias.grad.tolist() == [72] * 32
+
+
+@pytest.mark.usefixtures("gpu")
+def test_benchmark_mode_tunes():
+    x, w = last("cuda", 2, 16, 5, 5), last("cuda", 16, 16, 1, 1)
+    before = kiln.default_manager().statistics().compiles
+    with torch.backends.cudnn.flags(True, benchmark=True):
+        y = kt.conv(x, w)
+    assert kiln.default_manager().statistics().compiles > before + 1
+    assert torch.equal(y, F.conv2d(x, w))
+    with pytest.raises(kiln.InvalidArgument, match="w on cpu"):
+        kt.conv(x, w.cpu())
