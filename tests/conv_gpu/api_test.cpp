@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <thread>
 
 #include "driver/owned.h"
@@ -182,6 +183,50 @@ TEST_P(ConvApi, FullDebuggingChangesNoResult) {
     const Rig rig({problem, {}, {}, in_place});
     rig.execute(Plan(debugging, problem, options));
     EXPECT_TRUE(rig.is_right());
+  }
+}
+
+// The two launches leave it channels-last at the workspace's first 256-byte boundary.
+tools::Verdict check_middle(const Rig& rig) {
+  Problem first = rig.host.call.problem;
+  first.second.reset();
+  const HostData data = HostData::generate({first}, Fill::kIntegers, 1);
+  HostTensor middle(first.y);
+  const DevicePtr start =
+      (rig.device.operands(kWorkspace).workspace().address() + 255) / 256 * 256ULL;
+  copy_to_host(middle.data(), start, middle.bytes(), rig.stream);
+  return Expectation(data).check(middle);
+}
+
+TEST(ConvPair, FusedUnfusedAndReferenceAreEqual) {
+  KILN_REQUIRE_GPU();
+  KernelManager manager({.tune = false});
+  for (const tools::Workload& row : tools::parse_table(
+           "n, c,  k,   input, filter, pad, dtype, passes,              k1,  epilogue1\n"
+           "2, 64, 64,  19x14, 3,      1,   f16,   fwd_bias_relu,       256, bias_relu\n"
+           "1, 32, 256, 9x11,  3,      1,   bf16,  fwd_scale_bias_relu, 72,  bias_residual\n"
+           "3, 16, 8,   12x7,  1,      0,   f16,   fwd,                 8,   relu\n",
+           "pairs")) {
+    const Rig rig({row.problem});
+    ASSERT_FALSE(rig.expectation.all_zero());
+    tools::CompileBatch batch(manager);
+    std::map<std::string, Plan> plans;
+    for (const Candidate& candidate : rank(row.problem, manager.device())) {
+      if (plans.contains(candidate.algorithm)) continue;
+      const Plan plan(manager, row.problem, {.algorithm = candidate.name});
+      plans.emplace(candidate.algorithm, plan);
+      batch.add(plan);
+    }
+    ASSERT_TRUE(plans.contains("unfused"));
+    EXPECT_GT(plans.size(), 1) << "nothing fuses " << describe(row.problem);
+    for (const auto& [algorithm, plan] : plans) {
+      SCOPED_TRACE(plan.name() + " on " + describe(row.problem));
+      const tools::Verdict verdict = rig.device.verify(plan, rig.expectation);
+      EXPECT_TRUE(verdict.ok() && verdict.exact) << verdict.describe();
+      if (algorithm != "unfused") continue;
+      const tools::Verdict middle = check_middle(rig);
+      EXPECT_TRUE(middle.ok() && middle.exact) << "in between: " << middle.describe();
+    }
   }
 }
 

@@ -85,7 +85,9 @@ std::vector<conv::Candidate> choose(const Case& test, const DeviceInfo& device, 
   std::vector<conv::Candidate> chosen;
   for (const auto& list : algorithms) {
     const bool one = coverage == Coverage::kOneAlgorithm;
-    if (one && &list != &algorithms.back() && dice.percent(50)) continue;
+    // Each way of running a pair is a kernel of its own, so they get equal shares.
+    const std::int64_t left = &algorithms.back() - &list;
+    if (one && left > 0 && dice.between(0, test.call.problem.second ? left : 1) != 0) continue;
     chosen.push_back(list[dice.percent(35) ? 0 : dice.between(0, std::ssize(list) - 1)]);
     if (one) break;
   }

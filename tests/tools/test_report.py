@@ -18,7 +18,7 @@ def row(name, us, peer_us, status="ok"):
         "untuned_us": us * 1.1,
         "gbps": 1500.0,
         "tflops": 100.0,
-        "workload": {"dtype": "f16"},
+        "workload": {"dtype": "f16", "layers": [{}]},
     }
 
 
@@ -44,3 +44,16 @@ class ReportTest(unittest.TestCase):
         words = [element.text for element in ElementTree.fromstring(report.chart(RESULTS))]
         self.assertLessEqual({"net/a|<b> fwd", "8.00", "0.50"}, set(words))
         self.assertNotIn("99.00", words)
+
+    def test_a_pair_shows_its_parts_and_its_best_fused_time(self):
+        parts = {"first": 6.0, "second": 7.0, "unfused": 12.0, "mma": 11.0, "halo": 9.0, "": 10.0}
+        rows = [
+            row("pair", us, 20.0)
+            | {"part": part, "workload": {"layers": [{}, {}]}}
+            | {"kernel": "any/fused" if part in ("mma", "halo") else "any"}
+            for part, us in parts.items()
+        ]
+        self.assertIn(
+            "| net/pair fwd | 20.00 | 6.00 | 7.00 | 12.00 | 9.00 | 10.00 | 2.00 |",
+            report.pairs({"rows": rows}),
+        )

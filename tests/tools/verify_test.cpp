@@ -104,6 +104,19 @@ TEST(Expectation, FindsAWriteBetweenTheElements) {
             "wrote between the output's elements, at byte 12");
 }
 
+TEST(Expectation, AnFftMayBeInexactButNotByMuch) {
+  const HostData data = data_for("1,1,1,3000,2048,f32,fwd", Fill::kGaussian);
+  const auto passes = [&](double error) {
+    HostTensor y = right_output(data);
+    for (std::int64_t i = 0; i < y.layout().shape[2]; ++i)
+      y.set({0, 0, i}, y.at({0, 0, i}) + error);
+    return Expectation(data).check(y, Accuracy::kNormwise).ok();
+  };
+  // The outputs reach about 150.
+  EXPECT_TRUE(passes(5e-5));
+  EXPECT_FALSE(passes(1e-3));
+}
+
 TEST(Expectation, KnowsWhenItProvesNothing) {
   EXPECT_TRUE(Expectation(data_for("1,4,4,9,3,f16,fwd", Fill::kZeros)).all_zero());
   EXPECT_FALSE(Expectation(data_for("1,4,4,9,3,f16,fwd", Fill::kIntegers)).all_zero());

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ def configure(*, benchmark: bool, limit: int = 0, deterministic: bool = False) -
     torch.backends.cudnn.deterministic = deterministic
     version = torch.backends.cudnn.version()
     return f"PyTorch {torch.__version__} with cuDNN {version // 10000}.{version // 100 % 100}"
+
+
+def set_count(bytes_per_call: int) -> int:
+    return min(max(math.ceil(ROTATE_BYTES / bytes_per_call), 2), 24)
 
 
 def time_calls(calls: Sequence[Call], warmups: int = 2, runs: int = 7, least: int = 12) -> float:
@@ -151,9 +156,8 @@ def time_workload(workload: Json) -> float:
         shape = output_shape(shape, layer)
         elements += math.prod(layer["weight"])
     size = (elements + math.prod(shape)) * DTYPES[workload["dtype"]].itemsize
-    sets = min(max(math.ceil(ROTATE_BYTES / size), 2), 24)
     try:
-        return time_calls([make_call(workload) for _ in range(sets)])
+        return time_calls([make_call(workload) for _ in range(set_count(size))])
     finally:
         torch.cuda.empty_cache()
 
@@ -175,3 +179,26 @@ def time_changing_shapes(sizes: Sequence[Sequence[int]]) -> float:
         total += time_calls([call(*tensors, height, width) for tensors in sets], 1, 3, 4)
         torch.cuda.empty_cache()  # each graph has a pool of its own, which only this frees
     return total
+
+
+def overlap_save(x: torch.Tensor, w: torch.Tensor, block: int, outputs: int) -> torch.Tensor:
+    """y[i] = sum of x[i + t] * w[t]. `x` must be long enough to fill the last block."""
+    step = block - len(w) + 1
+    spectra = torch.fft.rfft(x.unfold(0, block, step)[: math.ceil(outputs / step)])
+    spectra.mul_(torch.fft.rfft(w, block).conj())
+    return torch.fft.irfft(spectra, block)[:, :step].reshape(-1)[:outputs]
+
+
+def time_overlap_save(outputs: int, taps: int) -> tuple[float, int]:
+    """The microseconds of the best of four block sizes, and that size."""
+    least = max(512, 2 << (taps - 1).bit_length())
+    sets = [
+        (torch.randn(outputs + 8 * least, device="cuda"), torch.randn(taps, device="cuda"))
+        for _ in range(set_count(8 * (outputs + taps)))
+    ]
+    times = {}
+    for block in (least << shift for shift in range(4)):
+        times[block] = time_calls([partial(overlap_save, x, w, block, outputs) for x, w in sets])
+        torch.cuda.empty_cache()
+    best = min(times, key=times.__getitem__)
+    return times[best], best

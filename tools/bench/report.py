@@ -58,6 +58,24 @@ def summary_row(suite: str, kind: str, rows: list[Json]) -> list[object]:
     return [suite, kind, count, *figures, mean(untuned) if untuned else None]
 
 
+def pairs(results: Json) -> str:
+    """The times of each pair's parts side by side; empty if there is no pair."""
+    groups: dict[str, list[Json]] = {}
+    for row in results["rows"]:
+        if len(row["workload"]["layers"]) > 1 and row["status"] in ("ok", "unchecked"):
+            groups.setdefault(label(row | {"part": ""}), []).append(row)
+    lines: list[list[object]] = []
+    for name, rows in groups.items():
+        parts = {row["part"]: row for row in rows}
+        whole = parts.get("", {})
+        fused = min((row["us"] for row in rows if row["kernel"].endswith("/fused")), default=None)
+        times = [parts.get(part, {}).get("us") for part in ("first", "second", "unfused")]
+        ratio = speedup(whole) if whole else None
+        lines.append([name, whole.get("peer_us"), *times, fused, whole.get("us"), ratio])
+    heading = ["Pair (us)", "Peer", "First", "Second", "Unfused", "Fused", "Chosen", "Speed-up"]
+    return f"\n{table(heading, lines)}" if lines else ""
+
+
 def summary(results: Json) -> str:
     suites: dict[str, dict[str, list[Json]]] = {}
     for row in results["rows"]:
@@ -69,7 +87,7 @@ def summary(results: Json) -> str:
         if len(passes) > 1:
             lines.append(summary_row(suite, "all", [r for rows in passes.values() for r in rows]))
     heading = ["Suite", "Pass", "Rows", "Geometric mean", "Least", "Its row", "Untuned over tuned"]
-    return f"{title(results)}\n\n{table(heading, lines)}"
+    return f"{title(results)}\n\n{table(heading, lines)}{pairs(results)}"
 
 
 def title(results: Json) -> str:
@@ -93,6 +111,17 @@ def markdown(results: Json) -> str:
     return f"{summary(results)}\n`{results['command']}`\n\n{details}"
 
 
+def text(x: float, y: float, words: str, anchor: str, colour: str = "black") -> str:
+    place = f'x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"'
+    return f'<text {place} fill="{colour}">{html.escape(words)}</text>'
+
+
+def svg(width: int, height: int, parts: list[str]) -> str:
+    style = f'width="{width}" height="{height}" font-family="sans-serif" font-size="11"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {style}>'
+    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+
+
 def chart(results: Json) -> str:
     """A bar for each row, on a logarithmic axis that starts from a speed-up of 1."""
     bars = [(label(row), ratio) for row in results["rows"] if (ratio := speedup(row))]
@@ -104,13 +133,7 @@ def chart(results: Json) -> str:
     def x_of(power: float) -> float:
         return left + width * (power - low) / (high - low)
 
-    def text(x: float, y: float, words: str, anchor: str) -> str:
-        return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{html.escape(words)}</text>'
-
-    parts = [
-        '<rect width="100%" height="100%" fill="white"/>',
-        text(8, 18, title(results), "start"),
-    ]
+    parts = [text(8, 18, title(results), "start")]
     for tick in range(low, high + 1):
         parts.append(f'<path d="M{x_of(tick):.0f} {top}V{bottom}" stroke="#ccc"/>')
         parts.append(text(x_of(tick), top - 6, f"{2.0**tick:g}x", "middle"))
@@ -121,8 +144,4 @@ def chart(results: Json) -> str:
         parts.append(f'<path d="{line}" stroke="{colour}" stroke-width="10"/>')
         parts.append(text(left - 8, y + 11, name, "end"))
         parts.append(text(x_of(max(power, 0)) + 4, y + 11, f"{ratio:.2f}", "start"))
-    size = f'width="{left + width + 50}" height="{bottom + 10}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
-    )
-    return "\n".join([head, *parts, "</svg>\n"])
+    return svg(left + width + 50, bottom + 10, parts)

@@ -18,8 +18,8 @@ using Json = nlohmann::ordered_json;
 
 // A row this large is checked on samples.
 constexpr double kReferenceBudget = 2e7;
-// A pair is also timed with each algorithm whose estimate is within this factor of the best.
-constexpr double kRivalRatio = 3;
+// A pair is also timed unfused, and with this many of the algorithms that fuse it.
+constexpr std::size_t kFusedRivals = 2;
 
 struct Job {
   std::size_t item = 0;
@@ -52,12 +52,11 @@ void add_jobs(std::vector<Job>& jobs, std::size_t item, const conv::Problem& pro
     jobs.push_back({item, "first", half, options});
     half = {half.pass, half.y, second.w, second.y, second.window, second.epilogue, half.math};
     jobs.push_back({item, "second", half, options});
-    const std::vector<conv::Candidate> ranked = conv::rank(problem, device, options);
     std::set<std::string> seen;
-    for (const conv::Candidate& candidate : ranked) {
+    std::size_t fused = 0;
+    for (const conv::Candidate& candidate : conv::rank(problem, device, options)) {
       const std::string& name = candidate.algorithm;
-      if (candidate.estimated_us < kRivalRatio * ranked[0].estimated_us &&
-          seen.insert(name).second) {
+      if (seen.insert(name).second && (name == "unfused" || fused++ < kFusedRivals)) {
         jobs.push_back({item, name, problem, tools::forcing(options, name)});
       }
     }

@@ -19,7 +19,7 @@ struct BenchOptions {
 void warm_cache(const std::vector<tools::Workload>& workloads, const BenchOptions& options);
 
 // Measures workloads `items`, and reports each result as one JSON object. A pair has several
-// results: the whole, each half alone, and each algorithm that comes close.
+// results: the whole, each half alone, and the main ways of running it.
 void run_benchmarks(const std::vector<tools::Workload>& workloads,
                     const std::vector<std::size_t>& items, const BenchOptions& options,
                     tools::Worker& worker);

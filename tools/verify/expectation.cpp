@@ -18,6 +18,7 @@ namespace {
 
 // The rounding errors of a transform, a product and the inverse, for blocks of up to 2^16.
 constexpr double kNormwiseError = 64 * 0x1p-24;
+constexpr double kNormwiseMeanError = 2e-6;
 
 class Tally {
  public:
@@ -42,6 +43,10 @@ class Tally {
     verdict_.first_wrong = fmt::format("[{}] is {:.9g}, not {:.9g}", fmt::join(index, ", "), got,
                                        conv::round_to(type, expected.value));
     if (error != 0) verdict_.first_wrong += fmt::format(" within {:.2g}", error);
+  }
+
+  [[nodiscard]] double mean_error() const {
+    return std::sqrt(errors_ / static_cast<double>(std::max<std::int64_t>(verdict_.checked, 1)));
   }
 
   [[nodiscard]] Verdict verdict() const {
@@ -154,7 +159,10 @@ std::vector<Dims> sample_indices(const Dims& shape, std::int64_t count) {
   return indices;
 }
 
-Expectation::Expectation(const HostData& data, double budget) : reference_(data.reference()) {
+Expectation::Expectation(const HostData& data, double budget)
+    : reference_(data.reference()),
+      sums_show_(data.call.problem.math == conv::MathMode::kStrict &&
+                 data.call.problem.epilogue.activation <= conv::Activation::kLeakyRelu) {
   // An output's epilogue and comparison cost about as much as this many multiply-adds.
   constexpr double kCostOfOutput = 64;
   const Dims shape = conv::output_of(data.call.problem).shape;
@@ -169,12 +177,11 @@ Expectation::Expectation(const HostData& data, double budget) : reference_(data.
 }
 
 Verdict Expectation::check(const HostTensor& actual, Accuracy accuracy) const {
-  double least_error = 0;
+  double scale = 0;
   if (accuracy == Accuracy::kNormwise) {
-    for (const auto& value : values_)
-      least_error = std::max(least_error, kNormwiseError * value.norm);
+    for (const auto& value : values_) scale = std::max({scale, value.norm, std::abs(value.value)});
   }
-  Tally tally(actual, least_error);
+  Tally tally(actual, kNormwiseError * scale);
   for (std::int64_t i = 0; i < std::ssize(values_); ++i) {
     tally.add(samples_.empty() ? conv::unravel(i, actual.layout().shape) : samples_[i], values_[i]);
   }
@@ -186,6 +193,11 @@ Verdict Expectation::check(const HostTensor& actual, Accuracy accuracy) const {
   }
   Verdict verdict = tally.verdict();
   verdict.damage = check_gaps(actual);
+  if (verdict.ok() && scale > 0 && sums_show_ && tally.mean_error() > kNormwiseMeanError * scale) {
+    verdict.damage =
+        fmt::format("the root mean square error is {:.1e} of the largest output, over {}",
+                    tally.mean_error() / scale, kNormwiseMeanError);
+  }
   return verdict;
 }
 

@@ -14,7 +14,7 @@ struct Verdict {
   bool exact = true;          // no output was allowed any error
   double relative_error = 0;  // the norm of the errors over the norm of the reference
   std::string first_wrong;    // its index and both values
-  std::string damage;         // a write outside the output and the workspace
+  std::string damage;  // a write outside the output and the workspace, or too much error overall
 
   [[nodiscard]] bool ok() const { return wrong == 0 && damage.empty(); }
   [[nodiscard]] std::string describe() const;
@@ -43,6 +43,7 @@ class Expectation {
 
  private:
   conv::Reference reference_;
+  bool sums_show_;             // neither TF32 nor a smooth activation adds errors of its own
   std::vector<Dims> samples_;  // empty when every output is computed
   std::vector<conv::ReferenceValue> values_;
 };

@@ -78,7 +78,13 @@ void shape_dense(Dice& dice, Sketch& sketch, ProblemKind kind) {
   const std::int64_t most_channels = kind == kManyTiles ? 96 : dice.among({64, 128, 320});
   sketch.group_c = aligned_channels(dice, most_channels);
   sketch.group_k = aligned_channels(dice, kind == kPair ? 256 : most_channels);
-  if (kind == kManyTiles) {
+  // Too many channels in between, or an odd count of them, can't be fused.
+  if (kind == kPair && dice.percent(8)) sketch.group_k += dice.among({3, 256});
+  if (kind == kPair && dice.percent(10)) {
+    sketch.group_c = aligned_channels(dice, 64);
+    sketch.n = dice.between(5, 8);
+    add_axes(dice, sketch, {side(sketch, 3000), side(sketch, 4000), 3});
+  } else if (kind == kManyTiles) {
     sketch.n = dice.between(5, 12);
     add_axes(dice, sketch, {side(sketch, 3000), side(sketch, 6000), 3});
   } else if (kind == kLongReduction && sketch.pass == Pass::kBackwardFilter) {
@@ -111,13 +117,21 @@ void shape_thin(Dice& dice, Sketch& sketch) {
 void shape_long_filter(Dice& dice, Sketch& sketch) {
   sketch.rank = 1;
   sketch.type = DataType::kF32;
-  sketch.layout = Layout::kChannelsFirst;
-  sketch.n = dice.between(1, 2);
-  sketch.window.groups = dice.among({1, 1, 3});
-  const std::int64_t taps = dice.between(1, dice.among({40, 600, 5000}));
+  sketch.math = conv::MathMode::kStrict;
+  sketch.layout = dice.percent(80) ? Layout::kChannelsFirst : Layout::kChannelsLast;
+  if (dice.percent(85))
+    sketch.pass = dice.among({Pass::kForward, Pass::kForward, Pass::kBackwardData});
+  const std::int64_t taps =
+      dice.between(1, dice.among({4, 40, 600, 600, 5000, 5000, 20'000, 200'000}));
+  const bool vast = taps > 5000;
+  sketch.n = vast ? 1 : dice.between(1, 3);
+  sketch.window.groups = vast ? dice.among({1, 1, 2}) : dice.among({1, 1, 3, 10});
+  sketch.group_k = dice.percent(90) ? 1 : 2;
   const std::int64_t low = dice.among<std::int64_t>({0, taps - 1, taps / 2});
-  const std::int64_t high = dice.among<std::int64_t>({0, low});
-  add_axis(sketch, dice.between(1, 20000), taps, 1, 1, low, high);
+  const std::int64_t high = dice.among<std::int64_t>({0, 0, vast ? 0 : low});
+  const std::int64_t outputs = dice.between(1, dice.among({50, 3000, 30'000}));
+  add_axis(sketch, std::max<std::int64_t>(1, outputs + taps - 1 - low - high), taps, 1, 1, low,
+           high);
 }
 
 Sketch random_sketch(Dice& dice, ProblemKind kind) {
@@ -251,7 +265,7 @@ void add_second(Dice& dice, Call& call, const Sketch& first, bool exact) {
 }  // namespace
 
 ProblemKind random_kind(Dice& dice) {
-  constexpr std::array kPercent = {17, 36, 6, 8, 7, 5, 8, 5, 2, 6};  // in the order of the enum
+  constexpr std::array kPercent = {15, 34, 5, 7, 6, 4, 7, 4, 7, 11};  // in the order of the enum
   std::int64_t left = dice.between(0, 99);
   std::size_t kind = 0;
   while ((left -= kPercent.at(kind)) >= 0) ++kind;
