@@ -54,8 +54,8 @@ std::string describe(const Geometry& geometry) {
   return text;
 }
 
-Function::Function(std::shared_ptr<Module> module, const std::string& symbol, std::string name,
-                   const Device& device)
+Function::Function(std::shared_ptr<Module> module, const std::string& symbol,
+                   std::optional<std::size_t> param_count, std::string name, const Device& device)
     : module_(std::move(module)), name_(std::move(name)), device_(device) {
   const CUresult found = api().module_get_function(&handle_, module_->handle(), symbol.c_str());
   if (found == CUDA_ERROR_NOT_FOUND) {
@@ -84,8 +84,9 @@ Function::Function(std::shared_ptr<Module> module, const std::string& symbol, st
                          std::max(1, attribute(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH))};
   }
 
-  // The driver gives no count: it refuses the first index past the end.
-  for (;;) {
+  // The driver gives no count, but refuses the first index past the end. Asking for that one is a
+  // last resort, since compute-sanitizer reports the refusal as an error.
+  while (param_sizes_.size() != param_count) {
     std::size_t offset = 0;
     std::size_t size = 0;
     const CUresult result = api().func_get_param_info(handle_, param_sizes_.size(), &offset, &size);

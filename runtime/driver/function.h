@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,24 +22,28 @@ inline bool is_empty(const Dim3& grid) {
 // One entry of a module, ready to launch. Every member needs the module's context to be current.
 class Function {
  public:
-  // `name` is for messages.
-  Function(std::shared_ptr<Module> module, const std::string& symbol, std::string name,
-           const Device& device);
+  // `name` is for messages. `param_count` is given if the image shows it.
+  Function(std::shared_ptr<Module> module, const std::string& symbol,
+           std::optional<std::size_t> param_count, std::string name, const Device& device);
 
   // Throws an Error that gives the numbers of the limit that `geometry` breaks.
   void check_limits(const Geometry& geometry) const;
   // Checks the limits, pins the module if the stream is capturing, and launches.
   void launch(const Geometry& geometry, void** params, Stream stream) const;
 
-  // Within the limits, and with no cluster or flag, so that cuLaunchKernel can take it.
+  // Within the limits, and with no cluster or flag.
   [[nodiscard]] bool is_plain(const Geometry& geometry) const;
   // For a geometry known to be plain, with `grid_x` in place of its own.
   void launch_plain(const Geometry& geometry, std::int64_t grid_x, void** params,
                     Stream stream) const {
     if (captures(stream)) module_->pin_to_capture(stream);
-    const CUresult result =
-        api().launch(handle_, grid_x, geometry.grid.y, geometry.grid.z, geometry.block.x,
-                     geometry.block.y, geometry.block.z, geometry.shared, stream, params, nullptr);
+    const auto narrow = [](std::int64_t value) { return static_cast<unsigned>(value); };
+    const CUlaunchConfig config = {narrow(grid_x),           narrow(geometry.grid.y),
+                                   narrow(geometry.grid.z),  narrow(geometry.block.x),
+                                   narrow(geometry.block.y), narrow(geometry.block.z),
+                                   narrow(geometry.shared),  stream};
+    // With no attributes this is still the cheaper of the driver's two calls.
+    const CUresult result = api().launch_ex(&config, handle_, params, nullptr);
     if (result != CUDA_SUCCESS) explain_refusal(result, geometry, grid_x);
   }
 

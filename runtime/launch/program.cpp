@@ -10,6 +10,16 @@
 #include "store/image.h"
 
 namespace kiln {
+namespace {
+
+std::optional<std::size_t> param_count(const CompiledKernel& code, std::string_view origin) {
+  for (const ImageEntry& entry : inspect_image(*code.image, origin).entries) {
+    if (entry.symbol == code.symbol && entry.param_sizes) return entry.param_sizes->size();
+  }
+  return std::nullopt;
+}
+
+}  // namespace
 
 Program::Program(std::shared_ptr<Services> services, KernelPack pack, const KernelData& data,
                  bool fresh)
@@ -79,7 +89,8 @@ const Program::Loaded& Program::load(const driver::Context& context) {
                     ? services_->variables.of(pack_, context)
                           ->module(*compiled.image, cap, fresh_, load_module)
                     : services_->module(compiled, cap, fresh_, context, load_module);
-  driver::Function function(std::move(module), compiled.symbol, label_, device);
+  driver::Function function(std::move(module), compiled.symbol, param_count(compiled, name), label_,
+                            device);
   services_->warn_if_never_trimmed();
   check_signature(spec(), function.param_sizes(), pack_.origin());
   log(LogLevel::kDebug, fmt::format("loaded {} into context {}", name, context.id));

@@ -106,9 +106,11 @@ void run() {
   };
   std::vector<Way> ways = {
       {"cuLaunchKernel", 0, batch_of(bare)},
-      {"the same, after Kiln's driver queries", 0, batch_of([&] {
-         const driver::ContextScope queried(stream, 0);
-         if (!driver::captures(stream)) bare();
+      {"cuLaunchKernelEx", 0, batch_of([&, function = saxpy->function(stream)] {
+         std::array<void*, 4> params = {&x, &y, &a, &n};
+         const CUlaunchConfig config = {
+             static_cast<unsigned>((n + 255) / 256), 1, 1, 256, 1, 1, 0, stream};
+         driver::check(cuda.launch_ex(&config, function, params.data(), nullptr), "launch");
        })},
       {"held kernel", 0, batch_of([&] { saxpy->launch(stream, x, y, a, n); })},
       {"held kernel, lists", 0, batch_of([&] { saxpy->launch({{x}, {}, {y}, {a, n}}, stream); })},

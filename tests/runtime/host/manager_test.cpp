@@ -179,6 +179,12 @@ TEST_F(Manager, APreloadedLaunchWaitsForNothing) {
   EXPECT_EQ(fake::waits(), waits);
 }
 
+// compute-sanitizer shows each refusal to the user as an error.
+TEST_F(Manager, ALoadAsksForNoParameterPastTheLast) {
+  KernelManager(options()).preload(saxpy_pack());
+  EXPECT_EQ(fake::calls("cuFuncGetParamInfo"), 4U);
+}
+
 TEST_F(Manager, PtxGetsItsRegisterCapAndVersionCheck) {
   KernelManager manager(options());
   manager.get(ptx_pack("", {.name = "k", .max_registers = 64}), "k")->preload();
