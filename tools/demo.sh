@@ -15,17 +15,19 @@ export KILN_CACHE_DIR
 trap 'rm -rf "$KILN_CACHE_DIR"' EXIT
 
 kiln=build/bin/kiln
-layer=(conv --layout channels_last --dtype f16 --input-shape 32x28x28x128 --weight-shape 128x3x3x128
+layer=(conv --layout channels_last --dtype f16 --weight-shape 128x3x3x128
   --pad 1 --bias fill --activation relu --fill gaussian)
 
 say "This machine"
 $kiln info | grep -v '^KILN_'
 if $kiln info | grep '^GPU  *0' >/dev/null; then
+  layer+=(--input-shape 32x28x28x128)
   say "A 3x3 layer of ResNet-50 with bias and ReLU, from a cold cache"
   $kiln "${layer[@]}" --explain --verify
   say "The same in a new process, from the disk cache"
   $kiln "${layer[@]}" --verify --time
 else
+  layer+=(--input-shape 1x28x28x128)
   say "A 3x3 layer of ResNet-50 with bias and ReLU, compiled for an H100 from a cold cache"
   $kiln "${layer[@]}" --device cpu --target h100 --explain
   say "The same in a new process, from the disk cache"
