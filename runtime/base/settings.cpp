@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <memory>
 
 #include "base/fail.h"
 
@@ -39,8 +40,9 @@ std::optional<bool> parse_flag(std::string_view text) {
 
 std::optional<std::uint64_t> parse_bytes(std::string_view text) {
   double number = 0;
-  const char* end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number, std::chars_format::fixed);
+  const char* begin = std::to_address(text.begin());
+  const char* end = begin + text.size();
+  const auto [rest, error] = std::from_chars(begin, end, number, std::chars_format::fixed);
   if (error != std::errc{}) return std::nullopt;
 
   std::string unit = lower_case({rest, end});

@@ -171,6 +171,18 @@ std::vector<std::size_t> Kernel::workspace_sizes(const Geometry& geometry, Value
   return sizes;
 }
 
+std::vector<std::int64_t> Kernel::counts(Values arguments, Stream stream) const {
+  const TypedArguments typed(*program_, arguments);
+  const int sm_count = sm_count_if_named(*program_, stream);
+  std::vector<std::int64_t> result;
+  result.reserve(arguments.size());
+  for (const auto& count : program_->data().expressions.counts) {
+    result.push_back(count ? count->evaluate(typed.scalars(), sm_count) : 0);
+  }
+  result.resize(arguments.size());
+  return result;
+}
+
 KernelResources Kernel::resources(Stream stream) const {
   return InContext(*program_, stream).function.resources();
 }

@@ -62,6 +62,7 @@ std::size_t TypedArguments::total_count() const {
 void TypedArguments::refuse_count() const {
   const Signature& signature = program_.signature();
   std::vector<std::string_view> names;
+  names.reserve(signature.slots.size());
   for (std::size_t i = 0; i < signature.slots.size(); ++i) {
     names.emplace_back((*program_.spec().params)[i].name);
   }

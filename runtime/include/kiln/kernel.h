@@ -93,6 +93,10 @@ class KILN_API Kernel {
   [[nodiscard]] std::vector<std::size_t> workspace_sizes(const Geometry& geometry, Values scalars,
                                                          Stream stream = nullptr) const;
 
+  // By parameter, the elements that its count asks for; 0 where it has none. `arguments` are all
+  // those of a launch.
+  [[nodiscard]] std::vector<std::int64_t> counts(Values arguments, Stream stream = nullptr) const;
+
   // These load the kernel into the stream's context. The handles live as long as this object.
   [[nodiscard]] KernelResources resources(Stream stream = nullptr) const;
   [[nodiscard]] Occupancy occupancy(const Geometry& geometry, Stream stream = nullptr) const;

@@ -109,7 +109,7 @@ std::vector<Footprint> check_buffers(const Launch& launch, const driver::Device&
 std::vector<Region> merge_footprints(std::span<const Footprint> footprints) {
   std::vector<std::size_t> order(footprints.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::size_t i) { return footprints[i].begin; });
+  std::ranges::sort(order, {}, [&](std::size_t i) { return std::pair(footprints[i].begin, i); });
   std::vector<Region> regions;
   for (const std::size_t i : order) {
     const Footprint& print = footprints[i];

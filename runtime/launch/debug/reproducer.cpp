@@ -81,7 +81,8 @@ SavedMemory::SavedMemory(const Kernel& kernel, std::span<const Footprint> footpr
     copy_to_host(bytes.data(), variable.address, bytes.size(), stream);
     limit -= bytes.size();
   }
-  std::ranges::stable_sort(regions, {}, &Region::size);
+  std::ranges::sort(regions, {},
+                    [](const Region& each) { return std::pair(each.size(), each.begin); });
   for (const Region& region : regions) {
     std::string& bytes = contents.emplace_back(std::min(region.size(), limit), '\0');
     try {

@@ -16,6 +16,7 @@ TEST_F(Launches, SaxpyRunsAsItStands) {
   saxpy->launch(stream, x.get(), y.get(), 2.0F, 1000);
   EXPECT_EQ(y.read(), ramp(1000, 1, 2));
   EXPECT_EQ(saxpy->geometry({2, 1000}), (Geometry{{4}, {256}}));
+  EXPECT_EQ(saxpy->counts({x.get(), y.get(), 2, 9}), (std::vector<std::int64_t>{9, 9, 0, 0}));
 }
 
 TEST_F(Launches, DefaultStreamsNeedNoCurrentContext) {
