@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
-     device/* conv/*/kernel.cuh conv/*/config.h)
+     device/* conv/*.cuh conv/*/config.h)
 
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 set(script ${PROJECT_SOURCE_DIR}/cmake/EmbedSources.cmake)

@@ -21,10 +21,14 @@ struct Variant {
   std::function<std::optional<Steps>(const Request&)> build;
 };
 
-// Both functions are pure. Every algorithm so far is deterministic and contains NaNs.
+enum class Serves { kSingles, kPairs, kBoth };
+
+// Both functions are pure. Every algorithm is deterministic.
 struct Algorithm {
   std::string_view name;
+  Serves serves = Serves::kSingles;
   bool uses_tensor_cores = false;
+  bool spreads_nan = false;
   // Why it can't serve the request, or nothing.
   std::string (*refusal)(const Request&) = nullptr;
   // Those worth considering, within the request's workspace limit.
@@ -32,9 +36,10 @@ struct Algorithm {
 };
 
 // Each is defined in the folder of its name.
-extern const Algorithm kHalo, kIm2col, kWgrad, kMma, kFma, kBiasSum, kDirect;
+extern const Algorithm kHalo, kIm2col, kWgrad, kMma, kFma, kWindow, kFft, kBiasSum, kUnfused,
+    kDirect;
 
-inline constexpr std::array kAlgorithms = {&kHalo, &kIm2col,  &kWgrad, &kMma,
-                                           &kFma,  &kBiasSum, &kDirect};
+inline constexpr std::array kAlgorithms = {&kHalo,   &kIm2col, &kWgrad,   &kMma,     &kFma,
+                                           &kWindow, &kFft,    &kBiasSum, &kUnfused, &kDirect};
 
 }  // namespace kiln::conv

@@ -10,16 +10,7 @@
 namespace kiln::conv {
 namespace {
 
-constexpr std::size_t kMaxOperands = 8;
-
-}  // namespace
-
-DevicePtr required(const Operands& operands, OperandId id, std::string_view name) {
-  if (const std::optional<DevicePtr> pointer = operands.find(id)) return *pointer;
-  throw Error(ErrorCode::kInvalidArgument,
-              fmt::format("the convolution needs operand {} (id {}), but got {}", name, id,
-                          operands.describe()));
-}
+constexpr std::size_t kMaxOperands = 12;
 
 void check_workspace(const Operands& operands, std::size_t needed) {
   const std::size_t given = operands.workspace() ? operands.workspace_size() : 0;
@@ -31,6 +22,15 @@ void check_workspace(const Operands& operands, std::size_t needed) {
 
 DevicePtr aligned_workspace(const Operands& operands) {
   return round_up<device::u64>(operands.workspace().address(), kWorkspaceAlignment);
+}
+
+}  // namespace
+
+DevicePtr required(const Operands& operands, OperandId id, std::string_view name) {
+  if (const std::optional<DevicePtr> pointer = operands.find(id)) return *pointer;
+  throw Error(ErrorCode::kInvalidArgument,
+              fmt::format("the convolution needs operand {} (id {}), but got {}", name, id,
+                          operands.describe()));
 }
 
 device::Scalars resolve(const Scalars& scalars, const Epilogue& epilogue) {
@@ -48,17 +48,16 @@ Executable::Executable(KernelManager& manager, std::string name, Steps steps)
     for (const Step::Use& use : step.uses) {
       prepared.bindings.push_back(
           {.buffer = use.operand, .offset = use.offset, .map = use.map ? &*use.map : nullptr});
-      const bool output_is_z = use.operand == 0 && use.offset == offsetof(device::Params, z);
-      if (output_is_z && step.operands[0].id != kWorkspace)
-        prepared.accumulating_views[0].role = Role::kInout;
     }
+    if (step.output_is_z && step.operands[0].id != kWorkspace)
+      prepared.accumulating_views[0].role = Role::kInout;
   }
 }
 
 bool Executable::check_alignment(const Operands& operands) const {
   bool aligned = true;
   for (const Step& step : steps_) {
-    for (const auto& [id, view] : step.operands) {
+    for (const auto& [id, view, offset] : step.operands) {
       if (id == kWorkspace) continue;
       const std::uint64_t address = required(operands, id, view.name).address();
       if (address == 0 && view.shape[0] != 0) {
@@ -78,8 +77,8 @@ bool Executable::check_alignment(const Operands& operands) const {
   return aligned;
 }
 
-void Executable::run(const Operands& operands, const device::Scalars& scalars,
-                     Stream stream) const {
+void Executable::run(const Operands& operands, const device::Scalars& first, Stream stream,
+                     const device::Scalars& second) const {
   check_workspace(operands, workspace_);
   for (std::size_t i = 0; i < steps_.size(); ++i) {
     const Step& step = steps_[i];
@@ -87,17 +86,20 @@ void Executable::run(const Operands& operands, const device::Scalars& scalars,
     std::array<DevicePtr, kMaxOperands> addresses;
     for (std::size_t j = 0; j < step.operands.size(); ++j) {
       const Operand& operand = step.operands[j];
-      addresses[j] =
-          operand.id == kWorkspace ? aligned_workspace(operands) : operands.at(operand.id);
+      addresses[j] = operand.id == kWorkspace
+                         ? aligned_workspace(operands) + static_cast<std::int64_t>(operand.offset)
+                         : operands.at(operand.id);
     }
     std::array<std::byte, kMaxParamBytes> params;
     std::memcpy(params.data(), step.params.data(), step.params.size());
-    std::memcpy(params.data() + offsetof(device::Params, scalars), &scalars, sizeof scalars);
+    if (step.scalars[0]) std::memcpy(params.data() + *step.scalars[0], &first, sizeof first);
+    if (step.scalars[1]) std::memcpy(params.data() + *step.scalars[1], &second, sizeof second);
+    const double beta = step.scalars[1] ? second.beta : first.beta;
     const Argument argument{params.data(), step.params.size()};
     prepared.kernel->launch(
         Launch{.geometry = step.geometry,
                .arguments = {&argument, 1},
-               .buffers = scalars.beta == 0 ? prepared.views : prepared.accumulating_views,
+               .buffers = beta == 0 ? prepared.views : prepared.accumulating_views,
                .addresses = {addresses.data(), step.operands.size()},
                .bindings = prepared.bindings},
         stream);

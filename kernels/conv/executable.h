@@ -18,7 +18,8 @@ class Executable {
   Executable& operator=(const Executable&) = delete;
 
   // Allocates nothing.
-  void run(const Operands& operands, const device::Scalars& scalars, Stream stream) const;
+  void run(const Operands& operands, const device::Scalars& first, Stream stream,
+           const device::Scalars& second = {}) const;
   // Whether every tensor starts on a multiple of kVectorBytes. Throws for an operand that is
   // missing or that no kernel could use, so that nothing is launched.
   [[nodiscard]] bool check_alignment(const Operands& operands) const;
@@ -45,8 +46,6 @@ class Executable {
 
 // Throws an Error that names a missing operand.
 DevicePtr required(const Operands& operands, OperandId id, std::string_view name);
-void check_workspace(const Operands& operands, std::size_t needed);
-DevicePtr aligned_workspace(const Operands& operands);
 
 // With the defaults filled in.
 device::Scalars resolve(const Scalars& scalars, const Epilogue& epilogue);

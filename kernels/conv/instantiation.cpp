@@ -80,6 +80,24 @@ std::string expression_member(const std::string& expression) {
       expression);
 }
 
+std::string layer(std::string_view name, std::string_view last, const Request& request,
+                  std::string_view config_type, std::string_view config) {
+  return fmt::format(R"(struct {} {{
+  using Last = {};
+  using In = {};
+  using Out = {};
+  using ChannelVector = {};
+  static constexpr Shape kShape = {};
+  static constexpr EpilogueConfig kEpilogue = {};
+  static constexpr {} kConfig = {};
+{}}};
+)",
+                     name, last, device_type(request.type), device_type(request.out.view.type),
+                     device_type(request.vector_type), shape_initialiser(request),
+                     initialiser(request.epilogue), config_type, config,
+                     expression_member(request.expression));
+}
+
 void add_included(std::string_view text, std::map<std::string, std::string>& headers) {
   constexpr std::string_view kDirective = "#include \"";
   for (auto at = text.find(kDirective); at != std::string_view::npos;
@@ -111,32 +129,24 @@ std::string initialiser(const device::Strides& strides) {
 }
 
 Instantiation instantiate(const KernelTemplate& kernel, const Request& request) {
+  std::string layers;
+  if (request.second) {
+    layers = layer("Second", "Second", request.second_half(), kernel.config_type,
+                   kernel.second_config.empty() ? kernel.config : kernel.second_config);
+  }
+  layers += layer("Layer", request.second ? "Second" : "Layer", request, kernel.config_type,
+                  kernel.config);
   return {std::string(kernel.name),
-          fmt::format(R"(#include "{}"
-{}
-namespace kiln::device {{
-struct Layer {{
-  using In = {};
-  using Out = {};
-  using ChannelVector = {};
-  static constexpr Shape kShape = {};
-  static constexpr EpilogueConfig kEpilogue = {};
-  static constexpr {} kConfig = {};
-{}}};
-}}
-)",
-                      kernel.header, kernel.preamble, device_type(request.type),
-                      device_type(request.out.view.type), device_type(request.vector_type),
-                      shape_initialiser(request), initialiser(request.epilogue), kernel.config_type,
-                      kernel.config, expression_member(request.expression))};
+          fmt::format("#include \"{}\"\n{}\nnamespace kiln::device {{\n{}}}\n", kernel.header,
+                      kernel.preamble, layers)};
 }
 
 KernelPack make_pack(std::string text, std::vector<KernelSpec> kernels) {
   // --minimal leaves out textures and the device runtime, and a fifth of the compile time.
-  Source source{.text = std::move(text),
-                .name = "convolution.cu",
-                .options = {"-std=c++20", "--minimal",
-                            "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"}};
+  Source source{
+      .text = std::move(text),
+      .name = "convolution.cu",
+      .options = {"-std=c++20", "--minimal", "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"}};
   add_included(source.text, source.headers);
   return KernelPack::from_source(std::move(source), std::move(kernels));
 }

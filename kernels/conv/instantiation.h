@@ -13,8 +13,9 @@ struct KernelTemplate {
   std::string_view name;    // its namespace in kiln::device
   std::string_view header;  // an embedded file
   std::string config_type;
-  std::string config;    // an initialiser of that type
-  std::string preamble;  // code that goes before the layer
+  std::string config;         // an initialiser of that type
+  std::string second_config;  // for the second convolution of a pair, if it differs
+  std::string preamble;       // code that goes before the layer
 };
 
 // A few lines of source that name one specialised kernel.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "conv/planned.h"
+#include "conv/plan_state.h"
 
 namespace kiln::conv {
 namespace {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "kiln/error.h"
 
@@ -114,6 +115,44 @@ void assign_operands(Request& request, const Problem& problem) {
   if (epilogue.scale) request.scale = operand(kScale, "scale", vector(request.out.view.shape[1]));
 }
 
+Request make_pair_request(Problem first, const DeviceInfo& device) {
+  const SecondConvolution next = *std::exchange(first.second, std::nullopt);
+  first.y = Tensor::packed(first.y.type, first.y.shape, Layout::kChannelsLast);
+  Request second = make_request({.x = first.y,
+                                 .w = next.w,
+                                 .y = next.y,
+                                 .window = next.window,
+                                 .epilogue = next.epilogue,
+                                 .math = first.math},
+                                device);
+  const auto rename = [](std::optional<Operand>& operand, OperandId id, std::string_view name) {
+    if (!operand) return;
+    operand->id = id;
+    operand->view.name = name;
+  };
+  rename(second.x, kWorkspace, "middle");
+  rename(second.w, kW1, "w1");
+  rename(second.z, kZ1, "z1");
+  rename(second.bias, kBias1, "bias1");
+  rename(second.scale, kScale1, "scale1");
+  second.is_second = true;
+
+  Request pair = make_request(first, device);
+  pair.out = second.out;
+  pair.second = std::make_shared<const Request>(std::move(second));
+  return pair;
+}
+
+Request as_half_of(const Request& pair, Request half) {
+  half.aligned = pair.aligned;
+  half.runtime_shapes = pair.runtime_shapes;
+  half.contain_nan = true;  // so that the pair need not say otherwise
+  half.workspace_offset = pair.middle_bytes();
+  half.workspace_limit =
+      pair.workspace_limit - std::min(pair.workspace_limit, half.workspace_offset);
+  return half;
+}
+
 double bytes_of(const Operand& operand) {
   return static_cast<double>(operand.view.shape.product()) *
          static_cast<double>(size_of(operand.view.type));
@@ -121,8 +160,35 @@ double bytes_of(const Operand& operand) {
 
 }  // namespace
 
+std::vector<Operand> Request::inputs() const {
+  std::vector<Operand> all = second ? second->inputs() : std::vector<Operand>{};
+  for (const auto* input : {&x, &w, &y, &z, &bias, &scale}) {
+    if (*input && (*input)->id != kWorkspace) all.push_back(**input);
+  }
+  return all;
+}
+
+Operand Request::scratch(std::string_view name, DataType type, const Dims& shape) const {
+  return {kWorkspace, {name, Role::kWorkspace, type, shape}, workspace_offset};
+}
+
+std::size_t Request::middle_bytes() const {
+  return round_up<std::size_t>(second->x->view.shape.product() * size_of(type),
+                               kWorkspaceAlignment);
+}
+
+Request Request::first_half() const {
+  Request half = as_half_of(*this, *this);
+  half.second.reset();
+  half.out = *second->x;
+  half.out.view.role = Role::kOutput;
+  return half;
+}
+
+Request Request::second_half() const { return as_half_of(*this, *second); }
+
 double Request::bytes_moved() const {
-  double bytes = bytes_of(out);
+  double bytes = second ? second->bytes_moved() - bytes_of(*second->x) : bytes_of(out);
   for (const auto* input : {&w, &y, &z}) bytes += *input ? bytes_of(**input) : 0;
   if (!x) return bytes;
   double read = bytes_of(*x);
@@ -132,6 +198,7 @@ double Request::bytes_moved() const {
 }
 
 Request make_request(const Problem& problem, const DeviceInfo& device) {
+  if (problem.second) return make_pair_request(problem, device);
   const Epilogue& epilogue = problem.epilogue;
   Request request{.shape = shape_of(problem),
                   .epilogue = {.bias = epilogue.bias,
@@ -146,6 +213,25 @@ Request make_request(const Problem& problem, const DeviceInfo& device) {
                   .device = device};
   assign_operands(request, problem);
   return request;
+}
+
+std::string fusion_refusal(const Request& request) {
+  constexpr int kMostChannels = 256;
+  if (!request.second) return {};
+  const device::Shape& second = request.second->shape;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const device::Axis& a = second.axes[axis];
+    if (a.filter != 1 || a.stride != 1 || second.extents.x[axis] != second.extents.y[axis]) {
+      return "fuses a second convolution only if it is 1x1, with stride 1 and no padding";
+    }
+  }
+  if (second.groups != 1)
+    return fmt::format("fuses a second convolution of one group, not {}", second.groups);
+  if (second.c > kMostChannels)
+    return fmt::format("fuses up to {} middle channels, not {}", kMostChannels, second.c);
+  if (request.element_bytes() != 2)
+    return fmt::format("fuses f16 and bf16, not {}", to_string(request.type));
+  return request.z ? "doesn't fuse a first convolution that has a residual" : "";
 }
 
 int channel_vector(const Request& request, const device::Strides& strides, int channels,

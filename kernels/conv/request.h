@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "device/params.h"
 #include "kiln/conv/problem.h"
@@ -18,15 +20,18 @@ using device::round_up;
 
 // Stands for the workspace where an operand's id is expected.
 inline constexpr OperandId kWorkspace = -1;
+// A workspace may have any address, so a plan asks for room to align it.
+inline constexpr std::size_t kWorkspaceAlignment = 256;
 // The widest access of any kernel, and what TMA demands.
 inline constexpr int kVectorBytes = 16;
 
 struct Operand {
   OperandId id = 0;
   BufferView view;
+  std::size_t offset = 0;  // in the workspace
 };
 
-// One convolution, and all else that an algorithm's choices may depend on.
+// A convolution or a pair, and all else that an algorithm's choices may depend on.
 struct Request {
   device::Shape shape;
   device::EpilogueConfig epilogue;
@@ -36,11 +41,17 @@ struct Request {
   bool tf32 = false;
 
   std::optional<Operand> x, w, y, z, bias, scale;  // what the pass reads
-  Operand out;
+  Operand out;                                     // of a pair: the second's
+
+  // Of a pair. Use second_half(), which has this request's options.
+  std::shared_ptr<const Request> second;
+  bool is_second = false;  // it takes the second's scalars
 
   DeviceInfo device;
   bool aligned = true;  // every tensor starts on a multiple of kVectorBytes
   bool runtime_shapes = false;
+  bool contain_nan = false;
+  std::size_t workspace_offset = 0;  // what comes before is taken
   std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
 
   [[nodiscard]] int element_bytes() const { return static_cast<int>(size_of(type)); }
@@ -50,9 +61,23 @@ struct Request {
   [[nodiscard]] DataType sum_type() const { return type == DataType::kF64 ? type : DataType::kF32; }
   // What has to come from or go to device memory.
   [[nodiscard]] double bytes_moved() const;
+  // What the caller gives to be read.
+  [[nodiscard]] std::vector<Operand> inputs() const;
+  // A buffer at the start of the free workspace.
+  [[nodiscard]] Operand scratch(std::string_view name, DataType type, const Dims& shape) const;
+
+  // A pair as two convolutions that meet in the workspace, and what that takes of it.
+  [[nodiscard]] Request first_half() const;
+  [[nodiscard]] Request second_half() const;
+  [[nodiscard]] std::size_t middle_bytes() const;
+  // The request whose output is stored.
+  [[nodiscard]] Request last() const { return second ? second_half() : *this; }
 };
 
-// `problem` is validated. Its `second` is ignored.
+// Why one kernel can't run both convolutions of a pair, or nothing. Nothing too for a single one.
+std::string fusion_refusal(const Request& request);
+
+// `problem` is validated.
 Request make_request(const Problem& problem, const DeviceInfo& device);
 
 // The widest vector, in elements, that every access along the channel axis can be. There are

@@ -3,13 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "conv/embedded.h"
-#include "conv/pair.h"
 #include "kiln/error.h"
 
 namespace kiln::conv {
 namespace {
+
+double estimate_of(const Choice& choice) { return choice.variant.estimated_us; }
 
 const Algorithm& find_algorithm(std::string_view name) {
   std::string known;
@@ -24,9 +26,15 @@ const Algorithm& find_algorithm(std::string_view name) {
 // Adds the algorithm's choices, or says why it has none.
 std::string collect(const Algorithm& algorithm, const Request& request,
                     std::vector<Choice>& choices) {
+  if (algorithm.serves == (request.second ? Serves::kSingles : Serves::kPairs)) {
+    return request.second ? "doesn't fuse pairs" : "serves pairs";
+  }
   if (std::string why = algorithm.refusal(request); !why.empty()) return why;
   std::vector<Variant> variants = algorithm.variants(request);
-  for (Variant& variant : variants) choices.push_back({&algorithm, std::move(variant)});
+  for (Variant& variant : variants) {
+    if (request.second && algorithm.serves == Serves::kBoth) variant.config += "/fused";
+    choices.push_back({&algorithm, std::move(variant)});
+  }
   return variants.empty() ? "none of its tiles fits the problem and the device" : "";
 }
 
@@ -47,6 +55,11 @@ std::vector<Choice> forced_choices(const Request& request, std::string_view forc
                   forced, choices.front().name()));
 }
 
+std::int64_t inputs_for(std::int64_t outputs, const Tensor& w, const Window& window,
+                        std::size_t axis) {
+  return outputs * window.stride[axis] + (w.shape[axis + 2] - 1) * window.dilation[axis];
+}
+
 // The same layer at sizes that fill any GPU several times over.
 Problem at_typical_sizes(Problem problem) {
   const std::size_t rank = problem.y.shape.size() - 2;
@@ -62,8 +75,9 @@ Problem at_typical_sizes(Problem problem) {
   Dims sizes = Dims::filled(rank + 2, side);
   if (problem.pass != Pass::kBackwardBias) {
     for (std::size_t axis = 0; axis < rank; ++axis) {
-      sizes[axis + 2] = side * problem.window.stride[axis] +
-                        (problem.w.shape[axis + 2] - 1) * problem.window.dilation[axis];
+      const std::int64_t outputs =
+          problem.second ? inputs_for(side, problem.second->w, problem.second->window, axis) : side;
+      sizes[axis + 2] = inputs_for(outputs, problem.w, problem.window, axis);
     }
     resize(problem.x, sizes);
     sizes = output_shape(problem.x.shape, problem.w.shape, problem.window);
@@ -71,6 +85,10 @@ Problem at_typical_sizes(Problem problem) {
   resize(problem.y, sizes);
   if (auto& z = problem.epilogue.residual)
     resize(*z, problem.pass == Pass::kForward ? problem.y.shape : problem.x.shape);
+  if (auto& second = problem.second) {
+    resize(second->y, output_shape(problem.y.shape, second->w.shape, second->window));
+    if (auto& z = second->epilogue.residual) resize(*z, second->y.shape);
+  }
   return problem;
 }
 
@@ -88,6 +106,7 @@ Candidate Choice::candidate(const Request& request) const {
           .algorithm = std::string(algorithm->name),
           .estimated_us = variant.estimated_us,
           .workspace = variant.workspace,
+          .spreads_nan = algorithm->spreads_nan,
           .math = request.tf32 && algorithm->uses_tensor_cores ? MathMode::kAllowTf32
                                                                : MathMode::kStrict};
 }
@@ -101,6 +120,7 @@ Request make_request(const Problem& validated, const DeviceInfo& device,
                      const PlanOptions& options) {
   Request request = make_request(validated, device);
   request.runtime_shapes = options.runtime_shapes;
+  request.contain_nan = options.contain_nan;
   request.workspace_limit = options.workspace_limit;
   return request;
 }
@@ -112,8 +132,7 @@ std::vector<Choice> rank_choices(const Request& request, std::string_view forced
   } else {
     choices = forced_choices(request, forced);
   }
-  std::ranges::stable_sort(choices, {},
-                           [](const Choice& choice) { return choice.variant.estimated_us; });
+  std::ranges::stable_sort(choices, {}, estimate_of);
   return choices;
 }
 
@@ -124,14 +143,22 @@ std::vector<Choice> shortlist_choices(const Request& request, std::string_view f
   if (count == 0) return choices;
   const double limit = kHopeless * choices.front().variant.estimated_us;
   std::erase_if(choices, [&](const Choice& choice) { return choice.variant.estimated_us > limit; });
-  if (choices.size() > count) choices.resize(count);
-  return choices;
+  // The model compares configurations better than algorithms, so each algorithm's best is timed.
+  std::set<const Algorithm*> seen;
+  std::vector<Choice> chosen, others;
+  for (Choice& choice : choices)
+    (seen.insert(choice.algorithm).second ? chosen : others).push_back(std::move(choice));
+  std::ranges::move(others, std::back_inserter(chosen));
+  if (chosen.size() > count) chosen.resize(count);
+  std::ranges::stable_sort(chosen, {}, estimate_of);
+  return chosen;
 }
 
 std::vector<Choice> general_choices(const Problem& validated, const Request& request) {
   Request typical = make_request(at_typical_sizes(validated), request.device);
   typical.runtime_shapes = true;
   typical.aligned = request.aligned;
+  typical.contain_nan = request.contain_nan;
   typical.workspace_limit = request.workspace_limit;
   return rank_choices(typical);
 }
@@ -145,7 +172,7 @@ std::string tuning_key(const Problem& validated, const PlanOptions& options) {
 
 std::vector<AlgorithmInfo> list_algorithms(const Problem& problem, const DeviceInfo& device,
                                            const PlanOptions& options) {
-  const Request request = make_request(first_convolution(validated(problem)), device, options);
+  const Request request = make_request(validated(problem), device, options);
   std::vector<AlgorithmInfo> infos;
   std::vector<Choice> choices;
   infos.reserve(kAlgorithms.size());
@@ -161,7 +188,7 @@ std::vector<Candidate> rank(const Problem& problem, const DeviceInfo& device,
 
 std::vector<Candidate> shortlist(const Problem& problem, const DeviceInfo& device,
                                  const PlanOptions& options, const FindOptions& find_options) {
-  const Request request = make_request(first_convolution(validated(problem)), device, options);
+  const Request request = make_request(validated(problem), device, options);
   return candidates_of(shortlist_choices(request, options.algorithm, find_options.max_candidates),
                        request);
 }

@@ -51,4 +51,13 @@ struct Params {
   int slices = 1;
 };
 
+// A kernel's one argument: the params of each convolution that it runs.
+template <class Each, int kCount>
+struct Chain {
+  Each links[kCount];
+
+  [[nodiscard]] KILN_CONSTEXPR const Each& first() const { return links[0]; }
+  [[nodiscard]] KILN_CONSTEXPR const Each& last() const { return links[kCount - 1]; }
+};
+
 }  // namespace kiln::device

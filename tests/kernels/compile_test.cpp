@@ -101,6 +101,30 @@ TEST(Compile, FmaAndDirect) {
                          {kStridedData, "direct", "", true}});
 }
 
+TEST(Compile, FusedPairs) {
+  Layer small = kLarge, wide = kLarge;
+  small.w[0] = 56;
+  small.second_channels = 136;
+  wide.second_channels = 1024;
+  expect_clean("h100", {{small, "halo", "pingpong"}, {wide, "im2col"}, {small, "direct"}});
+  expect_clean("sm_86", {{small, "mma"}, {wide, "mma"}});
+}
+
+TEST(Compile, LongFilters) {
+  const auto line = [](std::int64_t taps) {
+    return Layer{.type = DataType::kF32,
+                 .x = {2, 3, 100000},
+                 .w = {3, 1, taps},
+                 .window = {.groups = 3},
+                 .layout = Layout::kChannelsFirst};
+  };
+  expect_clean("sm_80", {{line(2047), "window"},
+                         {line(9), "window", "unstaged"},
+                         {line(2047), "window", "runtime_taps"},
+                         {line(2047), "fft", "8192"},
+                         {line(20000), "fft", "4096"}});
+}
+
 TEST(Compile, ABadExpressionComesBackWithTheCompilersWords) {
   KernelManager manager({.cache_dir = "off"});
   const Layer layer{

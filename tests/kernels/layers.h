@@ -17,15 +17,24 @@ struct Layer {
   Layout layout = Layout::kChannelsLast;
   Epilogue epilogue;
   MathMode math = MathMode::kStrict;
+  std::int64_t second_channels = 0;  // of a 1x1 convolution that follows
 
   operator Problem() const {
-    return {.pass = pass,
-            .x = Tensor::packed(type, x, layout),
-            .w = Tensor::packed(type, w, layout),
-            .y = Tensor::packed(type, output_shape(x, w, window), layout),
-            .window = window,
-            .epilogue = epilogue,
-            .math = math};
+    Problem problem{.pass = pass,
+                    .x = Tensor::packed(type, x, layout),
+                    .w = Tensor::packed(type, w, layout),
+                    .y = Tensor::packed(type, output_shape(x, w, window), layout),
+                    .window = window,
+                    .epilogue = epilogue,
+                    .math = math};
+    if (second_channels == 0) return problem;
+    Dims w1 = Dims::filled(w.size(), 1), y1 = problem.y.shape;
+    w1[0] = y1[1] = second_channels;
+    w1[1] = w[0];
+    problem.second = {.w = Tensor::packed(type, w1, layout),
+                      .y = Tensor::packed(type, y1, layout),
+                      .epilogue = epilogue};
+    return problem;
   }
 };
 

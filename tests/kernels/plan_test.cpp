@@ -96,20 +96,33 @@ TEST_F(PlanTest, AnEmptyBatchLaunchesOnlyToClearAGradient) {
   EXPECT_EQ(DevicePtr(last_params().out), slot(1));
 }
 
-TEST_F(PlanTest, APairMeetsInTheWorkspace) {
+TEST_F(PlanTest, AnUnfusedPairMeetsInTheWorkspace) {
   KernelManager manager(kUncached);
-  Problem pair = kTiny;
-  const Problem next = Layer{.x = pair.y.shape, .w = {8, 24, 1, 1}, .window = {}};
-  pair.second = {.w = next.w, .y = next.y};
-  const Plan plan(manager, pair, {.algorithm = "direct"});
+  const Problem pair = Layer{.x = kTiny.x, .w = kTiny.w, .second_channels = 8};
+  const Plan plan(manager, pair, {.algorithm = "unfused"});
   EXPECT_GE(plan.workspace_size(), static_cast<std::size_t>(pair.y.span_bytes()));
   plan.execute(operands().set(kW1, slot(1)), nullptr);
   synchronize(nullptr);
   ASSERT_EQ(fake::launches().size(), 2U);
   EXPECT_EQ(DevicePtr(fake::launches()[0].param<device::Params>(0).out), slot(3));
   EXPECT_EQ(DevicePtr(last_params().x), slot(3));
-  EXPECT_THAT(error_of([&] { Plan(manager, pair, {.workspace_limit = 0}); }),
-              HasSubstr("the tensor between them"));
+  EXPECT_EQ(Plan(manager, pair, {.workspace_limit = 0}).workspace_size(), 0U);
+}
+
+TEST_F(PlanTest, AFusedPairIsOneLaunchWithBothSetsOfScalars) {
+  KernelManager manager(kUncached);
+  const Plan plan(manager, Layer{.x = kTiny.x, .w = kTiny.w, .second_channels = 8},
+                  {.algorithm = "mma"});
+  EXPECT_EQ(plan.workspace_size(), 0U);
+  plan.execute(operands().set(kW1, slot(4)), nullptr,
+               {.scalars = {.alpha = 2}, .second = {.alpha = 3}});
+  synchronize(nullptr);
+  ASSERT_EQ(fake::launches().size(), 1U);
+  const auto both = fake::launches()[0].param<device::Chain<device::Params, 2>>(0);
+  EXPECT_EQ(both.first().scalars.alpha, 2);
+  EXPECT_EQ(both.last().scalars.alpha, 3);
+  EXPECT_EQ(DevicePtr(both.last().w), slot(4));
+  EXPECT_EQ(DevicePtr(both.last().out), slot(2));
 }
 
 TEST_F(PlanTest, OutlivesItsManager) {

@@ -23,6 +23,14 @@ std::string best(const Problem& problem, std::string_view device) {
   return rank(problem, DeviceInfo::named(device)).front().algorithm;
 }
 
+Layer line(std::int64_t taps) {
+  return {.type = DataType::kF32,
+          .x = {1, 1, 1 << 22},
+          .w = {1, 1, taps},
+          .window = {},
+          .layout = Layout::kChannelsFirst};
+}
+
 std::vector<Problem> varied_problems() {
   std::vector<Problem> problems;
   for (const Pass pass :
@@ -48,6 +56,9 @@ std::vector<Problem> varied_problems() {
       problems.back().pass = pass;
     }
   }
+  problems.push_back(Layer{.second_channels = 520});
+  problems.push_back(Layer{.x = {1, 8, 9, 5}, .w = {40, 8, 3, 3}, .second_channels = 64});
+  problems.push_back(line(5000));
   return problems;
 }
 
@@ -111,6 +122,31 @@ TEST(Selection, SplitsTheReductionWhereTilesAreFew) {
               HasSubstr("split"));
   EXPECT_THAT(rank(Layer{.x = {64, 128, 56, 56}}, h100)[0].name,
               ::testing::Not(HasSubstr("split")));
+}
+
+TEST(Selection, APairFusesOrSaysWhyNot) {
+  const Layer pair{.x = {32, 64, 56, 56}, .w = {64, 64, 3, 3}, .second_channels = 128};
+  EXPECT_THAT(rank(pair, DeviceInfo::named("h100"))[0].name, ::testing::EndsWith("/fused"));
+  const Layer wide{.w = {264, 128, 3, 3}, .second_channels = 64};
+  EXPECT_EQ(best(wide, "h100"), "unfused");
+  EXPECT_THAT(refusal(wide, "h100", "halo"), HasSubstr("up to 256 middle channels, not 264"));
+  EXPECT_THAT(refusal(wide, "h100", "unfused", {.workspace_limit = 0}),
+              HasSubstr("the tensor between"));
+
+  for (std::int64_t middle = 8; middle <= 256; middle += 8) {
+    const Layer layer{.w = {middle, 128, 3, 3}, .second_channels = 1032};
+    EXPECT_EQ(refusal(layer, "h100", "im2col"), "") << middle;
+    EXPECT_EQ(refusal(layer, "sm_86", "mma"), "") << middle;
+  }
+}
+
+TEST(Selection, TheFftOvertakesTheDirectKernelUnlessRuledOut) {
+  const DeviceInfo h100 = DeviceInfo::named("h100");
+  EXPECT_EQ(best(line(16), "h100"), "window");
+  EXPECT_EQ(best(line(2048), "h100"), "fft");
+  EXPECT_TRUE(rank(line(2048), h100)[0].spreads_nan);
+  EXPECT_EQ(rank(line(2048), h100, {.contain_nan = true})[0].algorithm, "window");
+  EXPECT_EQ(rank(line(2048), h100, {.workspace_limit = 0})[0].algorithm, "window");
 }
 
 void check_steps(const Steps& steps, const DeviceInfo& device) {

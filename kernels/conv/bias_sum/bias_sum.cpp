@@ -74,6 +74,6 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kBiasSum{"bias_sum", false, refusal, variants};
+const Algorithm kBiasSum{.name = "bias_sum", .refusal = refusal, .variants = variants};
 
 }  // namespace kiln::conv

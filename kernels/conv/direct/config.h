@@ -18,4 +18,10 @@ KILN_CONSTEXPR i64 count_outputs(const Shape& shape) {
          shape.dest_size(1) * shape.dest_size(2);
 }
 
+// What a block does at a time: `width` outputs, which in a pair are all of one pixel.
+KILN_CONSTEXPR i64 count_jobs(const Shape& last, i64 width, bool pair) {
+  if (pair) return last.y_pixels() * ceil_div<i64>(last.groups * last.k, width);
+  return ceil_div(count_outputs(last), width);
+}
+
 }  // namespace kiln::device::direct

@@ -35,25 +35,37 @@ Config configure(const Request& request) {
 }
 
 std::optional<Steps> build(const Request& request) {
-  const i64 outputs = count_outputs(request.shape);
-  if (outputs == 0) return Steps{};
-  const Config config = configure(request);
+  const Request last = request.last();
+  Config config = configure(request);
+  config.wide |= configure(last).wide;
+  const i64 jobs = device::direct::count_jobs(last.shape, config.width, request.second != nullptr);
+  if (jobs == 0) return Steps{};
   const KernelTemplate kernel{
       "direct", "conv/direct/kernel.cuh", "direct::Config",
       fmt::format("{{.width = {}, .height = {}, .channels_fastest = {}, .wide = {}}}", config.width,
                   config.height, config.channels_fastest, config.wide)};
-  const Geometry geometry{.grid = {std::min<i64>(ceil_div<i64>(outputs, config.width), 1 << 30)},
+  const Geometry geometry{.grid = {std::min<i64>(jobs, 1 << 30)},
                           .block = {config.width, config.height}};
-  return Steps{
-      make_step(kernel, request, geometry, device::Params{.extents = request.shape.extents})};
+  return Steps{make_chain_step<device::Params>(kernel, request, geometry,
+                                               {.extents = request.shape.extents},
+                                               {.extents = last.shape.extents})};
+}
+
+double count_products(const device::Shape& shape) {
+  return 1.0 * shape.y_pixels() * shape.taps() * shape.c * shape.k * shape.groups;
 }
 
 std::vector<Variant> variants(const Request& request) {
   constexpr double kMacsPerUsPerSm = 8e3, kMacsPerUsPerThread = 20;
-  const device::Shape& shape = request.shape;
   const Config config = configure(request);
-  const double macs = 1.0 * shape.y_pixels() * shape.taps() * shape.c * shape.k * shape.groups;
-  const double threads = 1.0 * std::max<i64>(count_outputs(shape), 1) * config.height;
+  double macs = count_products(request.shape);
+  if (request.second) {
+    const device::Shape& last = request.second->shape;
+    macs =
+        2 * macs * static_cast<double>(last.taps()) * ceil_div(last.groups * last.k, config.width) +
+        count_products(last);
+  }
+  const double threads = 1.0 * std::max<i64>(count_outputs(request.shape), 1) * config.height;
   const double rate =
       std::min(kMacsPerUsPerSm * request.device.sm_count, kMacsPerUsPerThread * threads);
   return {{"plain", 2 + macs / rate + request.bytes_moved() / 2e6, 0, build}};
@@ -61,6 +73,7 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kDirect{"direct", false, refusal, variants};
+const Algorithm kDirect{
+    .name = "direct", .serves = Serves::kBoth, .refusal = refusal, .variants = variants};
 
 }  // namespace kiln::conv

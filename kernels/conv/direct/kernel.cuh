@@ -3,7 +3,7 @@
 #include "conv/direct/config.h"
 #include "device/block_sum.cuh"
 #include "device/epilogue.cuh"
-#include "device/extent.cuh"
+#include "device/pair.cuh"
 #include "device/ptx.cuh"
 
 // The definition of each pass, an output at a time. It runs any valid problem with no workspace,
@@ -31,13 +31,31 @@ KILN_INLINE Output<Int> locate(Int index, Int channels, i64 w, i64 h, i64 d) {
   }
 }
 
-template <class Layer>
-KILN_INLINE void gather(const Params& params, const Shape& shape, Index<Layer> index) {
+// Where a tap of a gather reads, and whether that is inside the source.
+template <class Layer, class Int>
+KILN_INLINE bool find_source(const Shape& shape, const Point<Int>& dest, const Point<Int>& tap,
+                             Point<Int>& from) {
+  bool inside = true;
+  from = {dest.outer};
+#pragma unroll
+  for (int axis = 0; axis < Layer::kShape.rank; ++axis) {
+    const Axis a = shape.axes[axis];
+    const Int shift = tap_reach(shape, axis, tap.at[axis]) - a.pad;
+    if (shape.transposed()) {
+      inside &= (dest.at[axis] - shift) % a.stride == 0;
+      from.at[axis] = (dest.at[axis] - shift) / a.stride;
+    } else {
+      from.at[axis] = dest.at[axis] * a.stride + shift;
+    }
+    inside &= from.at[axis] >= 0 && from.at[axis] < static_cast<Int>(shape.source_size(axis));
+  }
+  return inside;
+}
+
+template <class Layer, class Int>
+KILN_INLINE auto gather_sum(const Params& params, const Shape& shape, Int channel,
+                            const Point<Int>& dest) {
   using In = typename Layer::In;
-  using Int = Index<Layer>;
-  const auto [channel, dest] =
-      locate<Layer, Int>(index, shape.groups * shape.dest_channels(), shape.dest_size(0),
-                         shape.dest_size(1), shape.dest_size(2));
   const Int group = channel / shape.dest_channels();
   const Strides strides = shape.source_strides();
   const In* source = static_cast<const In*>(shape.transposed() ? params.y : params.x) +
@@ -51,21 +69,8 @@ KILN_INLINE void gather(const Params& params, const Shape& shape, Index<Layer> i
 #pragma unroll kTapUnroll
   for (Int t = 0; t < kTaps; ++t) {
     const Point<Int> tap = filter_tap(shape, t);
-    Point<Int> from{dest.outer};
-    bool inside = true;
-#pragma unroll
-    for (int axis = 0; axis < Layer::kShape.rank; ++axis) {
-      const Axis a = shape.axes[axis];
-      const Int shift = tap_reach(shape, axis, tap.at[axis]) - a.pad;
-      if (shape.transposed()) {
-        inside &= (dest.at[axis] - shift) % a.stride == 0;
-        from.at[axis] = (dest.at[axis] - shift) / a.stride;
-      } else {
-        from.at[axis] = dest.at[axis] * a.stride + shift;
-      }
-      inside &= from.at[axis] >= 0 && from.at[axis] < static_cast<Int>(shape.source_size(axis));
-    }
-    if (!inside) continue;
+    Point<Int> from;
+    if (!find_source<Layer>(shape, dest, tap, from)) continue;
     const In* values = source + from.offset(strides);
     const In* weights = filter + tap.offset(shape.w_strides);
 #pragma unroll 4
@@ -73,11 +78,71 @@ KILN_INLINE void gather(const Params& params, const Shape& shape, Index<Layer> i
       sum += widen(values[c * strides.channel]) * widen(weights[c * shape.w_source_stride()]);
     }
   }
+  return sum;
+}
 
+template <class Int>
+KILN_INLINE Spot spot_of(const Shape& shape, Int channel, const Point<Int>& dest) {
   const Strides out = shape.dest_strides(), z = shape.extents.z_strides;
-  Epilogue<Layer>(params).store(
-      sum, channel,
-      {dest.offset(out) + channel * out.channel, dest.offset(z) + channel * z.channel});
+  return {dest.offset(out) + channel * out.channel, dest.offset(z) + channel * z.channel};
+}
+
+template <class Layer>
+KILN_INLINE void gather(const Params& params, const Shape& shape, Index<Layer> index) {
+  const auto [channel, dest] =
+      locate<Layer, Index<Layer>>(index, shape.groups * shape.dest_channels(), shape.dest_size(0),
+                                  shape.dest_size(1), shape.dest_size(2));
+  Epilogue<Layer>(params).store(gather_sum<Layer>(params, shape, channel, dest), channel,
+                                spot_of(shape, channel, dest));
+}
+
+// One element of the tensor between a pair.
+template <class Layer, class Int>
+KILN_INLINE auto middle_value(const Params& params, const Shape& shape, Int channel,
+                              const Point<Int>& pixel) {
+  const Epilogue<Layer> epilogue(params);
+  auto value = epilogue.terms(channel)(gather_sum<Layer>(params, shape, channel, pixel));
+  if (Layer::kEpilogue.residual && epilogue.reads_z())
+    value += epilogue.beta() * widen(epilogue.z()[spot_of(shape, channel, pixel).z]);
+  return widen(narrow<typename Layer::Out>(epilogue.activate(value)));
+}
+
+// A block makes up to `width` channels of one pixel of a pair's output. With nowhere to keep the
+// middle tensor, it works out what it needs of that afresh, `width` channels at a time.
+template <class Layer>
+KILN_INLINE void pair(const Chain<Params, 2>& params, const Shape& first, const Shape& last,
+                      i64 job) {
+  using Last = typename Layer::Last;
+  using In = typename Layer::In;
+  using Int = Index<Layer>;
+  constexpr int kWidth = Layer::kConfig.width;
+  __shared__ Sum<In> middle[kWidth];
+  const int channels = last.groups * last.k, middle_channels = last.groups * last.c;
+  const Int channel = job % ceil_div(channels, kWidth) * kWidth + threadIdx.x;
+  const Point<Int> dest = y_pixel<Int>(last, job / ceil_div(channels, kWidth));
+  const Int begin = channel / last.k * last.c;
+  const Int end = channel < channels ? begin + last.c : 0;
+
+  Sum<In> sum = 0;
+  for (Int t = 0; t < last.taps(); ++t) {
+    const Point<Int> tap = filter_tap(last, t);
+    Point<Int> from;
+    if (!find_source<Last>(last, dest, tap, from)) continue;
+    const In* weights = static_cast<const In*>(params.last().w) + channel * last.w_strides.outer +
+                        tap.offset(last.w_strides);
+    for (Int part = 0; part < middle_channels; part += kWidth) {
+      __syncthreads();
+      if (part + threadIdx.x < middle_channels)
+        middle[threadIdx.x] =
+            middle_value<Layer, Int>(params.first(), first, part + threadIdx.x, from);
+      __syncthreads();
+      for (Int c = larger(begin, part); c < smaller(end, part + kWidth); ++c) {
+        sum += middle[c - part] * widen(weights[(c - begin) * last.w_strides.channel]);
+      }
+    }
+  }
+  if (channel < channels)
+    Epilogue<Last>(params.last()).store(sum, channel, spot_of(last, channel, dest));
 }
 
 // The threads of a column of the block share an output, and each takes every `height`th pixel.
@@ -121,18 +186,20 @@ KILN_INLINE void filter_gradient(const Params& params, const Shape& shape, Index
 
 template <class Layer>
 __global__ void __launch_bounds__(Layer::kConfig.width* Layer::kConfig.height, 1)
-    kernel(const __grid_constant__ Params params) {
+    kernel(const __grid_constant__ ParamsOf<Layer, Params> params) {
   constexpr i64 kWidth = Layer::kConfig.width;
-  const Shape shape = resolve<Layer>(params.extents);
-  const i64 outputs = count_outputs(shape);
+  const Shape shape = resolve<Layer>(params.first().extents);
+  const Shape last = resolve<typename Layer::Last>(params.last().extents);
   follow_previous_kernel();
 #pragma unroll 1
-  for (i64 first = blockIdx.x * kWidth; first < outputs; first += gridDim.x * kWidth) {
-    const i64 index = first + threadIdx.x;
-    if constexpr (Layer::kShape.pass == Pass::kBackwardFilter) {
-      filter_gradient<Layer>(params, shape, index, index < outputs);
+  for (i64 job = blockIdx.x; job < count_jobs(last, kWidth, kIsPair<Layer>); job += gridDim.x) {
+    const i64 index = job * kWidth + threadIdx.x;
+    if constexpr (kIsPair<Layer>) {
+      pair<Layer>(params, shape, last, job);
+    } else if constexpr (Layer::kShape.pass == Pass::kBackwardFilter) {
+      filter_gradient<Layer>(params.first(), shape, index, index < count_outputs(shape));
     } else {
-      if (index < outputs) gather<Layer>(params, shape, index);
+      if (index < count_outputs(shape)) gather<Layer>(params.first(), shape, index);
     }
   }
 }

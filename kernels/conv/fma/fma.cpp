@@ -25,6 +25,6 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kFma{"fma", false, tiled::refusal, variants};
+const Algorithm kFma{.name = "fma", .refusal = tiled::refusal, .variants = variants};
 
 }  // namespace kiln::conv

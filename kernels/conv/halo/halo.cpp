@@ -192,6 +192,10 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kHalo{"halo", true, refusal, variants};
+const Algorithm kHalo{.name = "halo",
+                      .serves = Serves::kBoth,
+                      .uses_tensor_cores = true,
+                      .refusal = refusal,
+                      .variants = variants};
 
 }  // namespace kiln::conv

@@ -25,12 +25,13 @@ class Feed {
   static constexpr OperandLayout kPatchLayout{
       false, kPixelBytes, (kConfig.width == 8 ? kConfig.patch_width : 8) * kPixelBytes, 16};
   using Patches = Ring<kConfig.patches, kPatchBytes>;
-  using Filters = Ring<kTiling.stages, Filter::kBytes, kTiling.pair()>;
-  static_assert(kWalks.phases() == 1 && kTiling.producers == 2);
+  using Filters = Ring<kTiling.stages, Filter::kBytes, kTiling.pair(), kConfig.keeps_filter>;
+  static_assert(kWalks.phases() == 1);
   static_assert(kTiling.multicast != Multicast::kColumns);
 
  public:
   static constexpr bool kMayBeEmpty = false;
+  static constexpr int kProducers = 2;
 
   struct Destination {
     const Shape& shape;
@@ -69,8 +70,8 @@ class Feed {
   }
   // A step is a patch: a chunk of channels at one depth.
   KILN_INLINE Range steps(int) const { return {0, shape_.axes[2].filter * Filter::kChunks}; }
-  KILN_INLINE Destination destination(const Tile& tile) const {
-    return {shape_, tile.row, corner(tile)};
+  KILN_INLINE Destination destination(const Tile& tile, const Shape& last) const {
+    return {last, tile.row, corner(tile)};
   }
 
   // Patches and filters have a warp each, so that neither waits for room for the other.
@@ -81,11 +82,10 @@ class Feed {
       const int depth = static_cast<u32>(step) / Filter::kChunks;
       if (producer == 0) {
         load_source(tile, channel, depth);
-      } else if (!kConfig.keeps_filter || first_tile_) {
+      } else if (!filters_.is_filled()) {
         load_filters(tile, channel, depth);
       }
     }
-    first_tile_ = false;
   }
   KILN_INLINE void drain(int producer) {
     if (producer == 1) filters_.drain();
@@ -104,16 +104,12 @@ class Feed {
         const int w = phase[0].offset + tap % phase[0].taps * walks[0].offset_step;
         const int h = phase[1].offset + tap / phase[0].taps * walks[1].offset_step;
         const bool first = step == 0 && tap == 0;
-        if constexpr (kConfig.keeps_filter) {
-          filters_.full().wait(0);
-        } else {
-          filters_.wait();
-        }
+        filters_.wait();
         start_products<typename Layer::In, Filter::kLayout, kPatchLayout, kPixelBytes / 32>(
             sums, filters_.buffer() + first_block * Filter::kBlockBytes,
             patches_.buffer() + (h * kConfig.patch_width + w) * kPixelBytes, !first);
         wait_products<1>();
-        if (!first && !kConfig.keeps_filter) Filters::release(last_filter);
+        if (!first) Filters::release(last_filter);
         if (!first && tap == 0) Patches::release(last_patch);
         last_filter = filters_.empty();
       }
@@ -121,7 +117,7 @@ class Feed {
     }
     issued();
     wait_products<0>();
-    if (!kConfig.keeps_filter) Filters::release(last_filter);
+    Filters::release(last_filter);
     Patches::release(last_patch);
   }
 
@@ -168,13 +164,12 @@ class Feed {
   const Shape& shape_;
   Patches patches_;
   Filters filters_;
-  bool first_tile_ = true;
 };
 
 template <class Layer>
 __global__ void __launch_bounds__(Layer::kConfig.tiling.threads(), Layer::kConfig.tiling.resident)
-    kernel(const __grid_constant__ hopper::Params params) {
-  Pipeline<Layer, Feed<Layer>>(params, resolve<Layer>(params.common.extents)).run();
+    kernel(const __grid_constant__ ParamsOf<Layer, hopper::Params> params) {
+  run<Layer, Feed<Layer>>(params);
 }
 
 }  // namespace kiln::device::halo

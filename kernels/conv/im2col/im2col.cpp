@@ -51,9 +51,9 @@ std::optional<Steps> build(Config config, const Request& original) {
   const hopper::Maps maps{*request.w, filter.map(request, config.chunk_bytes),
                           shape.transposed() ? *request.y : *request.x,
                           source.map(config.chunk_bytes, pixels)};
-  const std::string fields =
-      fmt::format(".chunk_bytes = {}, .filter_transposed = {}, .flat_source = {}, .flat_dest = {}",
-                  config.chunk_bytes, filter.transposed, source.is_flat(), has_flat_dest(request));
+  const std::string fields = fmt::format(
+      ".chunk_bytes = {}, .filter_transposed = {}, .flat_source = {}, .flat_dest = {}",
+      config.chunk_bytes, filter.transposed, source.is_flat(), has_flat_dest(request.last()));
   steps.push_back(hopper::make_step("im2col", request, tiling, fields,
                                     device::im2col::count_tiles(shape, tiling), maps,
                                     {.extents = shape.extents}));
@@ -98,6 +98,10 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kIm2col{"im2col", true, refusal, variants};
+const Algorithm kIm2col{.name = "im2col",
+                        .serves = Serves::kBoth,
+                        .uses_tensor_cores = true,
+                        .refusal = refusal,
+                        .variants = variants};
 
 }  // namespace kiln::conv

@@ -21,19 +21,21 @@ class Feed {
 
  public:
   static constexpr bool kMayBeEmpty = kWalks.phases() > 1;
+  static constexpr int kProducers = 1;
 
   struct Destination {
     const Feed& feed;
+    const Shape& shape;
     Tile tile;
     Phases phases;
 
     KILN_INLINE RowBlock block(int index) const {
-      return {(tile.row * Filter::kBlocks + index) * kBlockRows, feed.shape_.dest_channels(), 0};
+      return {(tile.row * Filter::kBlocks + index) * kBlockRows, shape.dest_channels(), 0};
     }
 
     KILN_INLINE Spot column(int index) const {
       constexpr Walks walks = kWalks;
-      const Shape& shape = feed.shape_;
+
       const Strides out = shape.dest_strides(), z = shape.extents.z_strides;
       const int pixel = tile.column * kTiling.columns + index;
       bool valid = pixel < static_cast<int>(positions_of(shape));
@@ -57,8 +59,8 @@ class Feed {
     return count_tiles(shape_, tiling);
   }
   KILN_INLINE Range steps(int layer) const { return {0, phases(layer).taps() * Filter::kChunks}; }
-  KILN_INLINE Destination destination(const Tile& tile) const {
-    return {*this, tile, phases(tile.layer)};
+  KILN_INLINE Destination destination(const Tile& tile, const Shape& last) const {
+    return {*this, last, tile, phases(tile.layer)};
   }
 
   KILN_INLINE void load(const Tile& tile, int) {
@@ -102,10 +104,10 @@ class Feed {
 
   template <class Sums, class Issued>
   KILN_INLINE void multiply(Sums& sums, const Tile& tile, int first_block, Issued issued) {
-    const auto start = [&](u32 stage, bool accumulate) {
+    const auto start = [&](u32 stage, int step) {
       start_products<typename Layer::In, Filter::kLayout,
                      OperandLayout::along_rows(kConfig.chunk_bytes), kConfig.chunk_bytes / 32>(
-          sums, stage + first_block * Filter::kBlockBytes, stage + Filter::kBytes, accumulate);
+          sums, stage + first_block * Filter::kBlockBytes, stage + Filter::kBytes, step > 0);
     };
     multiply_stages(ring_, tile.steps.size(), start, issued);
   }
@@ -128,8 +130,8 @@ class Feed {
 
 template <class Layer>
 __global__ void __launch_bounds__(Layer::kConfig.tiling.threads(), Layer::kConfig.tiling.resident)
-    kernel(const __grid_constant__ hopper::Params params) {
-  Pipeline<Layer, Feed<Layer>>(params, resolve<Layer>(params.common.extents)).run();
+    kernel(const __grid_constant__ ParamsOf<Layer, hopper::Params> params) {
+  run<Layer, Feed<Layer>>(params);
 }
 
 }  // namespace kiln::device::im2col

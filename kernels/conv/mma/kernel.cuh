@@ -112,8 +112,8 @@ class Math {
 
 template <class Layer>
 __global__ void __launch_bounds__(Layer::kConfig.threads(), Layer::kConfig.resident)
-    kernel(const __grid_constant__ Params params) {
-  Pipeline<Layer, Math<Layer>>(params, resolve<Layer>(params.extents)).run();
+    kernel(const __grid_constant__ ParamsOf<Layer, Params> params) {
+  run<Layer, Math>(params);
 }
 
 }  // namespace kiln::device::mma

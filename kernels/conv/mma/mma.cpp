@@ -36,6 +36,10 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kMma{"mma", true, refusal, variants};
+const Algorithm kMma{.name = "mma",
+                     .serves = Serves::kBoth,
+                     .uses_tensor_cores = true,
+                     .refusal = refusal,
+                     .variants = variants};
 
 }  // namespace kiln::conv

@@ -71,7 +71,7 @@ double Slices::estimated_us() const {
 }
 
 Operand Slices::partial_sums() const {
-  return {kWorkspace, {"partial sums", Role::kWorkspace, request_.sum_type(), {count_, elements_}}};
+  return request_.scratch("partial sums", request_.sum_type(), {count_, elements_});
 }
 
 Request Slices::request() const {
@@ -118,9 +118,8 @@ std::size_t repacked_filter_bytes(const Request& request) {
 Step repack_filter(Request& request) {
   Shape& shape = request.shape;
   const Strides packed = packed_filter(shape, repacked_pitch(request));
-  const Operand copy{
-      kWorkspace,
-      {"repacked w", Role::kWorkspace, request.type, {shape.dest_channels(), packed.outer}}};
+  const Operand copy =
+      request.scratch("repacked w", request.type, {shape.dest_channels(), packed.outer});
 
   Shape turned = shape;
   turned.c = shape.source_channels();

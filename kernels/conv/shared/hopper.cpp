@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "conv/shared/tensor_maps.h"
+
 namespace kiln::conv::hopper {
 namespace {
 
@@ -17,6 +19,7 @@ bool is_short(device::Activation activation) {
 }
 
 int store_vector(const Request& request) {
+  if (request.second) return store_vector(request.second_half());
   const int vector = output_vector(request);
   if (vector == 8 && is_short(request.epilogue.activation)) return 8;
   return vector >= 4 ? 4 : 1;
@@ -24,7 +27,19 @@ int store_vector(const Request& request) {
 
 // Enough not to spill. Run-time sizes and strides take registers, as does each block's bias.
 int spare_registers(const Request& request, int blocks) {
-  return (request.runtime_shapes ? 64 : 40) + (blocks > 2 ? 8 : 0);
+  return (request.runtime_shapes ? 64 : 40) + (blocks > 2 ? 8 : 0) +
+         (request.second ? 16 + 4 * blocks : 0);
+}
+
+// A small second filter stays in shared memory. A larger one streams, which consumers that take
+// turns can't share.
+int second_stages(const Request& request, const Tiling& tiling) {
+  constexpr int kMostKeptBytes = 48 << 10, kStreamingStages = 2;
+  const int steps = second_steps(request, tiling);
+  if (i64{steps} * tiling.second_stage_bytes() <= kMostKeptBytes) return steps;
+  return tiling.pingpong ? 0
+                         : std::min(steps, std::max(kStreamingStages,
+                                                    kMostKeptBytes / tiling.second_stage_bytes()));
 }
 
 void add_clusters(std::vector<Tiling>& tilings, Tiling tiling, const Request& request) {
@@ -34,7 +49,7 @@ void add_clusters(std::vector<Tiling>& tilings, Tiling tiling, const Request& re
     tilings.back().multicast = multicast;
   }
   // A split pays only for few tiles, which a gather of unknown size can't count on.
-  if (tiling.pingpong || (request.runtime_shapes && request.gathers())) return;
+  if (tiling.pingpong || request.second || (request.runtime_shapes && request.gathers())) return;
   for (const int split : {2, 3, 4, 6, 8}) {
     tilings.push_back(tiling);
     tilings.back().split = split;
@@ -55,6 +70,11 @@ void prefetch_filter(device::hopper::Params& params, const Request& request, i64
 
 }  // namespace
 
+int second_steps(const Request& request, const Tiling& tiling) {
+  const device::Shape& second = request.second->shape;
+  return ceil_div(second.k, tiling.rows()) * ceil_div(second.c, device::hopper::kBlockRows);
+}
+
 std::string refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (request.device.arch != Arch{9, 0, 'a'})
@@ -73,7 +93,11 @@ std::string refusal(const Request& request) {
       shape.taps() * std::max(shape.c, shape.k) > kLimit) {
     return "counts pixels, and a filter's taps and channels, in 31 bits";
   }
-  return {};
+  if (std::string why = fusion_refusal(request); !why.empty() || !request.second) return why;
+  const FilterRoute route(request.second_half());
+  return route.repacked || route.transposed
+             ? "fuses only if TMA can read the second filter's rows as they lie"
+             : "";
 }
 
 std::vector<Tiling> arrangements(const Request& request, int row_blocks, int producers) {
@@ -81,10 +105,14 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
   for (const auto& [consumers, pingpong] :
        {std::pair{1, false}, {2, false}, {2, true}, {3, false}}) {
     for (int blocks = 1; blocks <= 3; ++blocks) {
-      Tiling tiling{
-          .consumers = consumers, .pingpong = pingpong, .blocks = blocks, .producers = producers};
+      Tiling tiling{.consumers = consumers,
+                    .pingpong = pingpong,
+                    .blocks = blocks,
+                    .producers = producers + (request.second ? 1 : 0)};
       tiling.spare_registers = spare_registers(request, blocks);
       const int padded = round_up(row_blocks, tiling.tile_blocks());
+      // A pair's tile must hold every middle channel.
+      if (request.second && tiling.tile_blocks() != padded) continue;
       if (3 * padded > 4 * row_blocks) continue;
       add_clusters(tilings, tiling, request);
       tiling.resident = 2;
@@ -129,11 +157,17 @@ bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_byte
   const auto useful = static_cast<int>(
       request.runtime_shapes ? kMaxStages : std::min<i64>(kMaxStages, steps_per_cta));
   const auto stages_with = [&](int piece) {
-    const Tiling bare{
-        .consumers = tiling.consumers, .piece = piece, .store_vector = tiling.store_vector};
+    Tiling bare = tiling;
+    bare.split = 1;
+    bare.feed_bytes = 0;
+    bare.piece = piece;
     return std::min(useful, (budget - bare.shared_bytes() - other_bytes) / stage_bytes);
   };
 
+  if (request.second) {
+    tiling.second_stages = second_stages(request, tiling);
+    if (tiling.second_stages == 0) return false;
+  }
   tiling.store_vector = store_vector(request);
   const int small = tiling.store_vector == 8 ? 32 : 16;
   const bool larger_is_free =
@@ -157,11 +191,12 @@ std::string name_of(const Tiling& tiling) {
 std::string initialiser(const Tiling& t) {
   return fmt::format(
       "{{.consumers = {}, .pingpong = {}, .blocks = {}, .columns = {}, .split = {},\n"
-      "      .multicast = hopper::Multicast({}), .resident = {}, .producers = {}, .spare_registers "
-      "= {}, .stages = {},\n"
-      "      .feed_bytes = {}, .piece = {}, .store_vector = {}}}",
+      "      .multicast = hopper::Multicast({}), .resident = {}, .producers = {},\n"
+      "      .spare_registers = {}, .stages = {}, .feed_bytes = {}, .second_stages = {},\n"
+      "      .piece = {}, .store_vector = {}}}",
       t.consumers, t.pingpong, t.blocks, t.columns, t.split, static_cast<int>(t.multicast),
-      t.resident, t.producers, t.spare_registers, t.stages, t.feed_bytes, t.piece, t.store_vector);
+      t.resident, t.producers, t.spare_registers, t.stages, t.feed_bytes, t.second_stages, t.piece,
+      t.store_vector);
 }
 
 Step make_step(std::string_view name, const Request& request, const Tiling& tiling,
@@ -176,16 +211,25 @@ Step make_step(std::string_view name, const Request& request, const Tiling& tili
 
   const std::string header = fmt::format("conv/{}/kernel.cuh", name);
   const KernelTemplate kernel{
-      name, header, fmt::format("{}::Config", name),
+      name,
+      header,
+      fmt::format("{}::Config", name),
       fmt::format("{{.tiling = {},\n      {}}}", initialiser(tiling), more_config),
+      {},
       fmt::format("KILN_DEFINE_WGMMA({})", tiling.columns)};
   const Geometry geometry{.grid = {ctas},
                           .block = {tiling.threads()},
                           .shared = tiling.shared_bytes(),
                           .cluster = {tiling.cluster()}};
-  Step step = conv::make_step(kernel, request, geometry, all);
-  step.add_map(maps.row_operand, offsetof(Params, row_map), maps.rows);
-  step.add_map(maps.column_operand, offsetof(Params, column_map), maps.columns);
+  const Request last = request.last();
+  Step step =
+      make_chain_step(kernel, request, geometry, all, Params{{.extents = last.shape.extents}});
+  if (request.second) {
+    step.bind(*last.w, sizeof(Params) + offsetof(Params, row_map),
+              FilterRoute(last).map(last, device::hopper::kSwizzleBytes));
+  }
+  step.bind(maps.row_operand, offsetof(Params, row_map), maps.rows);
+  step.bind(maps.column_operand, offsetof(Params, column_map), maps.columns);
   return step;
 }
 

@@ -24,6 +24,9 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
 // Whether the accumulators fit the registers, and a cluster has tiles and steps to share.
 bool is_viable(const Tiling& tiling, const TileCounts& tiles, i64 steps);
 
+// Of a fused pair's second filter, for each tile.
+int second_steps(const Request& request, const Tiling& tiling);
+
 // CTAs that run at once.
 int capacity(const Tiling& tiling, const DeviceInfo& device);
 // Tiles that the busiest CTA works through.

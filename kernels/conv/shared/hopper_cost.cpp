@@ -55,7 +55,7 @@ double estimate_us(const Request& request, const Tiling& tiling, const Work& wor
   const double products = work.depth * tiling.tile_blocks();
   const double arriving = work.row_bytes + work.column_bytes;
   const double in_flight = tiling.stages * (two_ctas ? 2 : 1);
-  const double loop =
+  double loop =
       steps *
       overlapped<3>({products * tiling.columns / 2,
                      (products * (tiling.columns + device::hopper::kBlockRows) * 32 + arriving) /
@@ -66,8 +66,15 @@ double estimate_us(const Request& request, const Tiling& tiling, const Work& wor
 
   const double exchange =
       1.0 * tiling.inbox_bytes() * (tiling.split - 1) / tiling.split / kClusterBytes;
-  const double end = exchange + kClocksPerStoredColumn * tiling.blocks * tiling.own_columns() *
-                                    std::sqrt(tiling.tile_consumers());
+  double end = exchange + kClocksPerStoredColumn * tiling.blocks * tiling.own_columns() *
+                              std::sqrt(tiling.tile_consumers());
+  if (request.second) {
+    const int steps_after = second_steps(request, tiling);
+    const double streamed =
+        tiling.second_stages < steps_after ? tiling.second_stage_bytes() / kL2Bytes : 0;
+    loop += steps_after * std::max(4.0 * tiling.tile_blocks() * tiling.columns / 2, streamed);
+    end *= 1 + ceil_div(request.second->shape.k, tiling.rows());
+  }
   double next_tile =
       tiling.pingpong || two_ctas ? overlapped<3>({loop, (loop + end) / 2}) : loop + end;
   if (two_ctas) next_tile *= kUnorderedOverlap;

@@ -113,7 +113,8 @@ bool divides_among_threads(const Config& c) {
          loads_per_thread(c) <= kMaxLoadsPerThread;
 }
 
-std::optional<Config> configure(const Request& request, const Math& math, const Tile& tile) {
+std::optional<Config> configure(const Request& request, const Math& math, const Tile& tile,
+                                int taken_bytes = 0) {
   const bool gathers = request.gathers();
   Config config{.rows = tile.rows,
                 .columns = tile.columns,
@@ -146,7 +147,7 @@ std::optional<Config> configure(const Request& request, const Math& math, const 
         std::min(device.shared_per_block, device.shared_per_sm / resident - kReservedShared);
     for (config.stages = static_cast<int>(std::min<i64>(kMaxStages, useful)); config.stages >= 2;
          --config.stages) {
-      if (static_cast<std::size_t>(config.shared_bytes()) <= budget) return config;
+      if (static_cast<std::size_t>(config.shared_bytes() + taken_bytes) <= budget) return config;
     }
   }
   return std::nullopt;
@@ -165,10 +166,46 @@ std::string initialiser(const Config& c) {
       "{{.rows = {}, .columns = {}, .depth = {}, .warp_rows = {}, .warp_columns = {},\n"
       "      .stages = {}, .resident = {}, .a = {{{}, {}, {}}}, .b = {{{}, {}, {}}},\n"
       "      .store_along_rows = {}, .store_vector = {}, .flat_dest = {}, .wide = {}, "
-      ".element_bytes = {}}}",
+      ".element_bytes = {},\n"
+      "      .reads_middle = {}, .middle_offset = {}}}",
       c.rows, c.columns, c.depth, c.warp_rows, c.warp_columns, c.stages, c.resident,
       c.a.along_depth, c.a.vector, c.a.swizzled, c.b.along_depth, c.b.vector, c.b.swizzled,
-      c.store_along_rows, c.store_vector, c.flat_dest, c.wide, c.element_bytes);
+      c.store_along_rows, c.store_vector, c.flat_dest, c.wide, c.element_bytes, c.reads_middle,
+      c.middle_offset);
+}
+
+// Both convolutions have one tile shape, and the tensor between them lies past all else of theirs.
+struct PairConfig {
+  Config first;
+  Config second;
+  int shared_bytes;
+};
+
+std::optional<PairConfig> configure_pair(const Request& request, const Math& math,
+                                         const Tile& tile) {
+  const Request last = request.second_half();
+  const int middle = tile.rows * round_up(last.shape.c * last.element_bytes(), tile.depth_bytes);
+  const std::optional<Config> first = configure(request, math, tile, middle);
+  std::optional<Config> second = configure(last, math, tile, middle);
+  if (!first || !second) return std::nullopt;
+  second->a = {
+      .along_depth = true, .vector = kVectorBytes / last.element_bytes(), .swizzled = true};
+  second->reads_middle = true;
+  second->middle_offset = round_up(std::max(first->shared_bytes(), second->shared_bytes()), 128);
+  return PairConfig{*first, *second, second->middle_offset + middle};
+}
+
+std::optional<Steps> build_pair(const Math& math, const Tile& tile, const Request& request) {
+  const std::optional<PairConfig> pair = configure_pair(request, math, tile);
+  if (!pair) return std::nullopt;
+  return Steps{make_chain_step<device::Params>(
+      {math.name, math.header, "tiled::Config", initialiser(pair->first),
+       initialiser(pair->second)},
+      request,
+      {.grid = {ceil_div<i64>(request.shape.y_pixels(), tile.rows)},
+       .block = {pair->first.threads()},
+       .shared = pair->shared_bytes},
+      {.extents = request.shape.extents}, {.extents = request.second->shape.extents})};
 }
 
 std::optional<Steps> build(const Math& math, const Tile& tile, bool sliced,
@@ -185,12 +222,11 @@ std::optional<Steps> build(const Math& math, const Tile& tile, bool sliced,
                 slices.params()));
 }
 
-double estimate_us(const Request& request, const Math& math, const Config& config,
-                   const Slices& slices) {
+double chip_us(const Request& request, const Math& math, const Config& config, int slices) {
   constexpr double kClocksPerUs = 1700, kBytesPerClock = 36, kClocksPerLoad = 14,
                    kStepLatency = 700;
   const DeviceInfo& device = request.device;
-  const auto layers = static_cast<double>(count_phases(request.shape) * slices.count());
+  const auto layers = static_cast<double>(count_phases(request.shape) * slices);
   const double ctas =
       static_cast<double>(count_tiles(request.shape, config.rows, config.columns)) * layers;
   const double steps = std::ceil(static_cast<double>(count_steps(request, config.depth)) / layers);
@@ -210,8 +246,31 @@ double estimate_us(const Request& request, const Math& math, const Config& confi
   const double step =
       std::max({products + issue, transfer, kStepLatency / (config.stages - 1) / resident});
   const double ends = (1500 + 0.6 * config.rows * config.columns / config.store_vector) / resident;
-  const double chip = per_sm * (steps * step + ends) / kClocksPerUs;
-  return 2 + std::hypot(chip, request.bytes_moved() / 2.9e6) + slices.estimated_us();
+  return per_sm * (steps * step + ends) / kClocksPerUs;
+}
+
+double with_memory_us(const Request& request, double chip) {
+  return 2 + std::hypot(chip, request.bytes_moved() / 2.9e6);
+}
+
+std::string name_of(const Config& c) {
+  return fmt::format("{}x{}x{}/warp{}x{}", c.rows, c.columns, c.depth, c.warp_rows, c.warp_columns);
+}
+
+std::vector<Variant> pair_variants(const Request& request, const Math& math) {
+  std::vector<Variant> all;
+  for (const Tile& tile : math.tiles) {
+    const std::optional<PairConfig> pair = configure_pair(request, math, tile);
+    if (!pair) continue;
+    // A CTA goes through all the columns itself, so few rows leave SMs idle.
+    const auto ctas = static_cast<double>(ceil_div<i64>(request.shape.y_pixels(), tile.rows));
+    const double idle = std::ceil(ctas / request.device.sm_count) * request.device.sm_count / ctas;
+    const double chip = chip_us(request, math, pair->first, 1) +
+                        chip_us(request.second_half(), math, pair->second, 1);
+    all.push_back({name_of(pair->first), with_memory_us(request, chip * std::min(idle, 4.0)), 0,
+                   std::bind_front(build_pair, math, tile)});
+  }
+  return all;
 }
 
 }  // namespace
@@ -234,10 +293,11 @@ std::string refusal(const Request& request) {
       0x1p31 - 0x1p16) {
     return "counts pixels, tiles and a filter's elements in 31 bits";
   }
-  return {};
+  return fusion_refusal(request);
 }
 
 std::vector<Variant> variants(const Request& request, const Math& math) {
+  if (request.second) return pair_variants(request, math);
   std::vector<Variant> all;
   for (const Tile& tile : math.tiles) {
     for (const bool sliced : {false, true}) {
@@ -245,10 +305,10 @@ std::vector<Variant> variants(const Request& request, const Math& math) {
       const Slices slices = slices_for(request, tile, sliced);
       const std::optional<Config> config = configure(slices.request(), math, tile);
       if (!config || sliced != slices.uses_workspace()) continue;
-      all.push_back({fmt::format("{}x{}x{}/warp{}x{}{}", tile.rows, tile.columns, config->depth,
-                                 tile.warp_rows, tile.warp_columns, sliced ? "/sliced" : ""),
-                     estimate_us(request, math, *config, slices), slices.workspace(),
-                     std::bind_front(build, math, tile, sliced)});
+      all.push_back({name_of(*config) + (sliced ? "/sliced" : ""),
+                     with_memory_us(request, chip_us(request, math, *config, slices.count())) +
+                         slices.estimated_us(),
+                     slices.workspace(), std::bind_front(build, math, tile, sliced)});
     }
   }
   return all;

@@ -23,15 +23,6 @@ long long span_elements(const Operand& operand) {
   return static_cast<long long>(span_bytes(operand) / size_of(operand.view.type));
 }
 
-std::vector<Operand> inputs_of(const Request& request) {
-  std::vector<Operand> inputs;
-  for (const auto* operand :
-       {&request.x, &request.w, &request.y, &request.z, &request.bias, &request.scale}) {
-    if (*operand) inputs.push_back(**operand);
-  }
-  return inputs;
-}
-
 KernelPack helper_pack(const std::string& name, DataType type) {
   return make_pack(
       "#include \"conv/tuning/kernel.cuh\"\n",
@@ -66,7 +57,7 @@ Bench::Bench(KernelManager& manager, const Request& request, const Operands* cal
           .beta = request.z ? 1.0 : 0.0,
           .coefficient = default_coefficient(static_cast<Activation>(request.epilogue.activation))},
       stream_(OwnedStream::beside(stream, manager.options().device)) {
-  const std::vector<Operand> inputs = inputs_of(request);
+  const std::vector<Operand> inputs = request.inputs();
   const std::size_t output_bytes = room_for(span_bytes(request.out));
   std::size_t set_bytes = output_bytes;
   for (const Operand& input : inputs)

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <deque>
 
-#include "conv/pair.h"
 #include "conv/plan_cache.h"
 #include "conv/selection.h"
 #include "conv/tuning/bench.h"
@@ -17,11 +16,10 @@ using Status = FindResult::Status;
 
 bool inputs_are_aligned(const Request& request, const Operands* operands) {
   if (operands == nullptr) return true;
-  return std::ranges::all_of(
-      std::array{&request.x, &request.w, &request.y, &request.z}, [&](const auto* input) {
-        return !*input ||
-               required(*operands, (*input)->id, (*input)->view.name).address() % kVectorBytes == 0;
-      });
+  return std::ranges::all_of(request.inputs(), [&](const Operand& input) {
+    return input.view.shape.size() == 1 ||
+           required(*operands, input.id, input.view.name).address() % kVectorBytes == 0;
+  });
 }
 
 // The plainest kernel. With run-time shapes, one compile serves every size of a layer.
@@ -63,7 +61,7 @@ void measure(Bench& bench, const Executable& executable, Stream stream, FindResu
 std::vector<FindResult> find(KernelManager& manager, const Problem& problem,
                              const PlanOptions& options, const FindOptions& find_options) {
   const Stream stream = find_options.stream;
-  const Problem valid = first_convolution(validated(problem));
+  const Problem valid = validated(problem);
   const DeviceInfo& device = manager.device(stream);
   if (options.device && options.device->arch != device.arch) {
     throw Error(ErrorCode::kInvalidArgument,

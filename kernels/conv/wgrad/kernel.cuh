@@ -28,6 +28,7 @@ class Feed {
 
  public:
   static constexpr bool kMayBeEmpty = kTiling.split > 1;
+  static constexpr int kProducers = 1;
 
   struct Destination {
     const Feed& feed;
@@ -57,7 +58,9 @@ class Feed {
     return Range{0, ceil_div(static_cast<int>(shape_.y_pixels()), kDepth)}.part(
         slice, params_.common.slices);
   }
-  KILN_INLINE Destination destination(const Tile& tile) const { return {*this, tile}; }
+  KILN_INLINE Destination destination(const Tile& tile, const Shape&) const {
+    return {*this, tile};
+  }
 
   KILN_INLINE void load(const Tile& tile, int) {
 #pragma unroll 1
@@ -73,9 +76,9 @@ class Feed {
 
   template <class Sums, class Issued>
   KILN_INLINE void multiply(Sums& sums, const Tile& tile, int first_block, Issued issued) {
-    const auto start = [&](u32 stage, bool accumulate) {
+    const auto start = [&](u32 stage, int step) {
       start_products<typename Layer::In, kLayout, kLayout, kDepth / 16>(
-          sums, stage + first_block * kBoxBytes, stage + kBlocks * kBoxBytes, accumulate);
+          sums, stage + first_block * kBoxBytes, stage + kBlocks * kBoxBytes, step > 0);
     };
     multiply_stages(ring_, tile.steps.size(), start, issued);
   }
@@ -137,8 +140,8 @@ class Feed {
 
 template <class Layer>
 __global__ void __launch_bounds__(Layer::kConfig.tiling.threads(), Layer::kConfig.tiling.resident)
-    kernel(const __grid_constant__ hopper::Params params) {
-  Pipeline<Layer, Feed<Layer>>(params, resolve<Layer>(params.common.extents)).run();
+    kernel(const __grid_constant__ ParamsOf<Layer, hopper::Params> params) {
+  run<Layer, Feed<Layer>>(params);
 }
 
 }  // namespace kiln::device::wgrad

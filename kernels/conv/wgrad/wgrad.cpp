@@ -104,6 +104,7 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kWgrad{"wgrad", true, refusal, variants};
+const Algorithm kWgrad{
+    .name = "wgrad", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
 
 }  // namespace kiln::conv

@@ -76,7 +76,8 @@ struct Barrier {
 
 // Buffers that a producer fills and consumers drain, in order. Each thread has its own cursor.
 // With kCtas = 2 both CTAs write into each buffer, so it is free only when both have read theirs.
-template <int kStages, int kStageBytes, int kCtas = 1>
+// With kKept every lap holds the same data, so it is filled once and never released.
+template <int kStages, int kStageBytes, int kCtas = 1, bool kKept = false>
 class Ring {
  public:
   static constexpr int kBarrierBytes = 16 * kStages;
@@ -98,7 +99,7 @@ class Ring {
   KILN_INLINE void advance() {
     if (++stage_ == kStages) {
       stage_ = 0;
-      parity_ ^= 1;
+      parity_ = kKept ? 1 : parity_ ^ 1;
     }
   }
   KILN_INLINE void skip(u32 steps) {
@@ -108,6 +109,7 @@ class Ring {
   }
 
   // The producer's side. On the first lap the wait passes at once.
+  KILN_INLINE bool is_filled() const { return kKept && parity_ == 1; }
   KILN_INLINE void acquire(u32 bytes) const {
     empty().wait(parity_ ^ 1);
     full().arrive_expecting(bytes);
@@ -120,9 +122,11 @@ class Ring {
   }
 
   // The consumers' side. Every warp releases, with what empty() gave at the time.
-  KILN_INLINE void wait() const { full().wait(parity_); }
+  KILN_INLINE void wait() const { full().wait(kKept ? 0 : parity_); }
   static KILN_INLINE void release(Barrier empty) {
-    if constexpr (kCtas == 1) {
+    if constexpr (kKept) {
+      return;
+    } else if constexpr (kCtas == 1) {
       if (lane_index() == 0) empty.arrive();
     } else {
       if (lane_index() < kCtas) empty.arrive_in(lane_index());

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "device/hopper/cluster_sum.cuh"
-#include "device/hopper/tile_store.cuh"
-#include "device/hopper/tma.cuh"
+#include "device/hopper/second_product.cuh"
+#include "device/pair.cuh"
 
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
 #error "this plan was made for a Hopper GPU (sm_90a), and needs one"
@@ -19,7 +19,8 @@
 //   void load(tile, producer), drain(producer)    one thread of each producer warp
 //   void multiply(sums, tile, first_block, issued)    calls issued() after its last product starts
 //   void skip(tile)                          pass over the other consumer's tile
-//   Destination destination(tile)            see TileStore
+//   Destination destination(tile, shape)     of the convolution that is stored; see TileStore
+//   static int kProducers                    warps
 //   static bool kMayBeEmpty                  whether a tile can have no steps
 namespace kiln::device::hopper {
 
@@ -59,38 +60,24 @@ class Schedule {
   TileCounts counts_;
 };
 
-// The main loop of a feed whose ring holds both operands of a step in each stage.
-template <class Ring, class Start, class Issued>
-KILN_INLINE void multiply_stages(Ring& ring, int steps, Start start, Issued issued) {
-  Barrier previous{};
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    ring.wait();
-    start(ring.buffer(), step > 0);
-    wait_products<1>();
-    if (step > 0) Ring::release(previous);
-    previous = ring.empty();
-  }
-  issued();
-  wait_products<0>();
-  Ring::release(previous);
-}
-
 template <class Layer, class Feed>
 class Pipeline {
   static constexpr Tiling kTiling = Layer::kConfig.tiling;
   static constexpr int kBarriers = kTiling.barrier_offset();
   static constexpr int kFirstProducer = 4 * kTiling.consumers;
+  static constexpr int kFeedBarriers = kBarriers + 16 * (1 + kTiling.second_stages);
   static constexpr int kTurnBarrier = 1 + kTiling.consumers;  // after TileStore's
   static_assert(!kTiling.pingpong || (kTiling.consumers == 2 && kTiling.split == 1));
   static_assert(kTiling.split == 1 || kTiling.multicast == Multicast::kNone);
 
  public:
-  KILN_INLINE Pipeline(const Params& params, const Shape& shape)
-      : params_(params),
-        shape_(shape),
-        feed_(params, shape_, shared_address(shared_memory()),
-              shared_address(shared_memory()) + kBarriers + 16),
+  KILN_INLINE Pipeline(const ParamsOf<Layer, Params>& params, const Shape& first, const Shape& last)
+      : params_(params.first()),
+        last_params_(params.last()),
+        last_shape_(last),
+        feed_(params_, first, shared_address(shared_memory()),
+              shared_address(shared_memory()) + kFeedBarriers),
+        second_(params_.common, shared_address(shared_memory()) + kBarriers + 16),
         schedule_(feed_.counts()),
         cluster_sum_({shared_address(shared_memory()) + kBarriers}, schedule_.rank()) {}
 
@@ -132,6 +119,10 @@ class Pipeline {
     constexpr int kConsumerWarps = 4 * kTiling.tile_consumers();
     feed_.init(kConsumerWarps);
     if constexpr (kTiling.split > 1) cluster_sum_.init();
+    if constexpr (kIsPair<Layer>) {
+      prefetch_map(last_params_.row_map);
+      second_.init(kConsumerWarps);
+    }
     publish_barriers();
   }
 
@@ -139,15 +130,21 @@ class Pipeline {
     follow_previous_kernel();
 #pragma unroll 1
     for (u32 item = schedule_.first(); schedule_.has(item); item = schedule_.after(item)) {
-      feed_.load(schedule_.tile(item, feed_), producer);
+      if (!kIsPair<Layer> || producer < Feed::kProducers) {
+        feed_.load(schedule_.tile(item, feed_), producer);
+      } else if constexpr (kIsPair<Layer>) {
+        second_.load(last_params_.row_map);
+      }
     }
-    feed_.drain(producer);
+    if (producer < Feed::kProducers) feed_.drain(producer);
   }
 
   KILN_INLINE void consume(int consumer) {
-    TileStore<Layer> store(params_.common, shape_, consumer, schedule_.rank());
+    TileStore<typename Layer::Last> store(last_params_.common, last_shape_, consumer,
+                                          schedule_.rank());
     Accumulators<kTiling.blocks, kTiling.columns> sums;
     follow_previous_kernel();
+    if constexpr (kIsPair<Layer>) second_.prepare(consumer);
     int turn = 0;
 #pragma unroll 1
     for (u32 item = schedule_.first(); schedule_.has(item); item = schedule_.after(item), ++turn) {
@@ -156,8 +153,8 @@ class Pipeline {
         feed_.skip(tile);
         continue;
       }
-      const auto destination = feed_.destination(tile);
-      store.prepare(destination);
+      const auto destination = feed_.destination(tile, last_shape_);
+      if constexpr (!kIsPair<Layer>) store.prepare(destination);
 
       // Taking turns puts one consumer's epilogue behind the other's products. It also keeps a
       // consumer from running a whole lap ahead, where a barrier's parity would mislead it.
@@ -176,7 +173,10 @@ class Pipeline {
         pin(sums);
       }
 
-      if constexpr (kTiling.split > 1) {
+      if constexpr (kIsPair<Layer>) {
+        second_.run(sums, consumer, store,
+                    [&](int row) { return feed_.destination({row, tile.column}, last_shape_); });
+      } else if constexpr (kTiling.split > 1) {
         Accumulators<kTiling.blocks, kTiling.own_columns()> total;
         cluster_sum_(sums, total, consumer);
         store(total, destination);
@@ -194,10 +194,25 @@ class Pipeline {
   }
 
   const Params& params_;
-  const Shape& shape_;
+  const Params& last_params_;
+  const Shape& last_shape_;
   Feed feed_;
+  Choose<kIsPair<Layer>, SecondProduct<Layer>, NoSecondProduct> second_;
   Schedule<Layer> schedule_;
   ClusterSum<kTiling> cluster_sum_;
 };
+
+// The shapes live outside the pipeline: an object that points into itself stays in local memory.
+template <class Layer, class Feed>
+KILN_INLINE void run(const ParamsOf<Layer, Params>& params) {
+  const Shape first = resolve<Layer>(params.first().common.extents);
+  if constexpr (kIsPair<Layer>) {
+    Pipeline<Layer, Feed>(params, first,
+                          resolve<typename Layer::Last>(params.last().common.extents))
+        .run();
+  } else {
+    Pipeline<Layer, Feed>(params, first, first).run();
+  }
+}
 
 }  // namespace kiln::device::hopper

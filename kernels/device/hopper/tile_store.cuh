@@ -2,6 +2,7 @@
 
 #include "device/epilogue.cuh"
 #include "device/hopper/barrier.cuh"
+#include "device/hopper/packed.cuh"
 #include "device/hopper/wgmma.cuh"
 
 namespace kiln::device::hopper {
@@ -48,8 +49,8 @@ class TileStore {
       const RowBlock rows = to.block(first_block() + block);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        terms_[block][half] =
-            epilogue_.terms(smaller(rows.channel + own_row(half), rows.channels - 1));
+        terms_[block][half] = epilogue_.terms(
+            smaller(rows.channel + accumulator_row(thread(), half), rows.channels - 1));
       }
     }
     if constexpr (Layer::kEpilogue.residual) {
@@ -86,9 +87,6 @@ class TileStore {
   static constexpr int kPieces = ceil_div(+kColumns, +kPiece) * kBlocks;
 
   KILN_INLINE int thread() const { return thread_ % kWarpgroup; }
-  KILN_INLINE int own_row(int half) const {
-    return thread() / 32 * 16 + lane_index() / 4 + 8 * half;
-  }
   KILN_INLINE int first_block() const { return kTiling.pingpong ? 0 : consumer_ * kBlocks; }
   KILN_INLINE void sync() const { sync_named(1 + consumer_, kWarpgroup); }
   KILN_INLINE char* staging(int buffer) const {
@@ -106,16 +104,6 @@ class TileStore {
            Spot{rows.offset + channel * out_stride_, rows.offset + channel * z_stride_, valid};
   }
 
-  // A packed piece has a 128-byte line for each column, swizzled against bank conflicts.
-  static KILN_INLINE int packed_offset(int column, int chunk) {
-    return column * kSwizzleBytes + (chunk ^ column % 8) * 16;
-  }
-  // This lane's line for the 16 x 16 fragment that starts at `column`.
-  KILN_INLINE int fragment_offset(int column) const {
-    const int lane = thread() % 32;
-    return column * kSwizzleBytes +
-           packed_offset(lane / 16 * 8 + lane % 8, thread() / 32 * 2 + lane / 8 % 2);
-  }
   KILN_INLINE int line_offset(int column) const {
     return column * kSwizzleBytes + packed_offset(thread() / 8, thread() % 8);
   }
@@ -124,22 +112,8 @@ class TileStore {
   KILN_INLINE void store_packed(const float (&sums)[kColumns / 2], const Destination& to, int block,
                                 int first) const {
     char* piece = staging(buffer_);
-#pragma unroll
-    for (int column = 0; column < kPiece; column += 16) {
-      if (first + column >= kColumns) continue;
-      u32 pairs[4] = {};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int i = (first + column) / 2 + 2 * j;
-        if (i < kColumns / 2) {
-          pairs[j] = narrow_pair<Out>(epilogue_.activate(sums[i]), epilogue_.activate(sums[i + 1]));
-        }
-      }
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                       shared_address(piece + fragment_offset(column))),
-                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                   : "memory");
-    }
+    write_packed<Out>(piece, thread(), first, smaller(first + kPiece, +kColumns),
+                      [&](int i) { return epilogue_.activate(sums[i]); });
     sync();
     uint4 lines[kPiece / 16];
 #pragma unroll
@@ -169,7 +143,8 @@ class TileStore {
 #pragma unroll
       for (int column = 0; column < kPiece; column += 16) {
         if (first + column >= kColumns) continue;
-        const Vector<u32, 4> pairs = load_matrices<true>(staging(i % 2) + fragment_offset(column));
+        const Vector<u32, 4> pairs =
+            load_matrices<true>(staging(i % 2) + fragment_offset(thread(), column));
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           const int at = (first + column) / 2 + j;
@@ -202,7 +177,8 @@ class TileStore {
 #pragma unroll
     for (int i = 0; i < kPiece / 2; ++i) {
       if (first / 2 + i >= kColumns / 2) continue;
-      piece[i / 4 * 8 + thread() % 4 * 2 + i % 2][own_row(i / 2 % 2)] = sums[first / 2 + i];
+      piece[i / 4 * 8 + thread() % 4 * 2 + i % 2][accumulator_row(thread(), i / 2 % 2)] =
+          sums[first / 2 + i];
     }
     sync();
     const int row = thread() % kThreadsPerColumn * kVector;

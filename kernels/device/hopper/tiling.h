@@ -13,7 +13,7 @@ constexpr int kBlockRows = 64;
 constexpr int kWarpgroup = 128;
 constexpr int kSwizzleBytes = 128;
 constexpr int kTileAlignment = 1024;
-constexpr int kBarrierBytes = 768;  // ClusterSum's, and 47 stages' of the rings
+constexpr int kBarrierBytes = 1024;  // ClusterSum's, and 63 stages' of the rings
 
 // The operand that two CTAs share: each loads half of it, for both.
 enum class Multicast { kNone, kRows, kColumns };
@@ -29,8 +29,9 @@ struct Tiling {
   int producers = 1;         // warps
   int spare_registers = 40;  // what a consumer needs beside its accumulators
   int stages = 2;
-  int feed_bytes = 0;  // of all the operands' buffers
-  int piece = 32;      // columns that the epilogue stages at a time
+  int feed_bytes = 0;     // of all the operands' buffers
+  int second_stages = 0;  // of the second filter's ring, in a fused pair
+  int piece = 32;         // columns that the epilogue stages at a time
   // Elements in each store. 8 means 16-bit results transposed by stmatrix; others go through f32.
   int store_vector = 1;
 
@@ -69,7 +70,15 @@ struct Tiling {
   [[nodiscard]] KILN_CONSTEXPR int piece_bytes() const {
     return piece * (store_vector == 8 ? kSwizzleBytes : kStagedFloats * 4);
   }
+  [[nodiscard]] KILN_CONSTEXPR int second_stage_bytes() const { return rows() * kSwizzleBytes; }
+  [[nodiscard]] KILN_CONSTEXPR int middle_block_bytes() const {
+    return round_up(columns, 16) * kSwizzleBytes;
+  }
+  [[nodiscard]] KILN_CONSTEXPR int middle_offset() const {
+    return feed_bytes + second_stages * second_stage_bytes();
+  }
   [[nodiscard]] KILN_CONSTEXPR int staging_offset() const {
+    if (second_stages > 0) return middle_offset() + consumers * blocks * middle_block_bytes();
     return larger(feed_bytes, inbox_bytes());
   }
   [[nodiscard]] KILN_CONSTEXPR int barrier_offset() const {

@@ -89,6 +89,24 @@ KILN_INLINE void start_products(float (&sums)[kBlocks][kCount], u32 a, u32 b, bo
   commit_products();
 }
 
+// A main loop over one ring. start(buffer, step) starts a step's products, and issued() is called
+// after the last.
+template <class Ring, class Start, class Issued>
+KILN_INLINE void multiply_stages(Ring& ring, int steps, Start start, Issued issued) {
+  decltype(ring.empty()) previous{};
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.wait();
+    start(ring.buffer(), step);
+    wait_products<1>();
+    if (step > 0) Ring::release(previous);
+    previous = ring.empty();
+  }
+  issued();
+  wait_products<0>();
+  Ring::release(previous);
+}
+
 }  // namespace kiln::device::hopper
 
 // clang-format off

@@ -34,6 +34,9 @@ struct Config {
   bool flat_dest = false;  // a gather's output pixels lie at one stride
   bool wide = false;       // offsets need 64 bits
   int element_bytes = 2;
+  // The second convolution of a fused pair finds all of A waiting, a tile for each step.
+  bool reads_middle = false;
+  int middle_offset = 0;
 
   [[nodiscard]] KILN_CONSTEXPR int threads() const {
     return 32 * (rows / warp_rows) * (columns / warp_columns);

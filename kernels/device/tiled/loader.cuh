@@ -19,7 +19,10 @@ struct SharedTile {
     constexpr int kFirst =
         kConfig.table_bytes() + (kIsA ? 0 : kConfig.tile_bytes(kConfig.a, kConfig.rows));
     constexpr int kStageBytes = kConfig.stage_bytes();
-    elements = reinterpret_cast<In*>(shared_memory() + kFirst + stage * kStageBytes);
+    constexpr int kOwnBytes = kConfig.tile_bytes(kAccess, kExtent);
+    const int offset = kIsA && kConfig.reads_middle ? kConfig.middle_offset + stage * kOwnBytes
+                                                    : kFirst + stage * kStageBytes;
+    elements = reinterpret_cast<In*>(shared_memory() + offset);
   }
   // `index` is a row of A or a column of B.
   static KILN_INLINE int offset(int index, int depth) {

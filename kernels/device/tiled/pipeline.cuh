@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/pair.cuh"
 #include "device/tiled/loader.cuh"
 
 // An implicit GEMM for any pass, groups, strides and alignment, on any GPU: one tile for each CTA,
@@ -10,8 +11,9 @@
 //   void for_each(visit)        visit(row, column, sum) for each sum that the thread holds
 namespace kiln::device::tiled {
 
+// One tile of one convolution.
 template <class Layer, class Math>
-class Pipeline {
+class Product {
   using In = typename Layer::In;
   using Real = Sum<In>;
   using Matrices = Choose<Layer::kShape.pass == Pass::kBackwardFilter,
@@ -20,27 +22,26 @@ class Pipeline {
   static constexpr int kThreads = kConfig.threads();
 
  public:
-  // Columns run fastest, then rows, groups, and phases or slices.
-  KILN_INLINE Pipeline(const Params& params, const Shape& shape)
+  // `place` is the tile's column, row and group, and its phase or slice.
+  KILN_INLINE Product(const Params& params, const Shape& shape, const Point<int>& place)
       : params_(params),
         shape_(shape),
-        place_(unflatten<int>(
-            blockIdx.x, ceil_div<i64>(matrix_sizes(shape_).columns, +kConfig.columns),
-            ceil_div<i64>(matrix_sizes(shape_).rows, +kConfig.rows), shape_.groups)),
-        matrices_(params, shape_, place_.at[2], place_.outer) {}
+        place_(place),
+        matrices_(params, shape, place.at[2], place.outer) {}
 
-  KILN_INLINE void run() const {
+  // Leaves the stages free.
+  KILN_INLINE Math multiply() const {
     constexpr int kAhead = kConfig.stages - 1;
     Loader<Layer, Matrices, true> a(matrices_, shape_, first_row());
     Loader<Layer, Matrices, false> b(matrices_, shape_, first_column());
     const Range steps = matrices_.steps();
     // Steps past the last load zeros. A branch would keep the loads from mixing with the products.
     const auto start = [&](int stage, int step, int part, int parts) {
-      a.start(stage, step, step < steps.end, part, parts);
+      if constexpr (!kConfig.reads_middle) a.start(stage, step, step < steps.end, part, parts);
       b.start(stage, step, step < steps.end, part, parts);
     };
     const auto finish = [&](int stage) {
-      a.finish(stage);
+      if constexpr (!kConfig.reads_middle) a.finish(stage);
       b.finish(stage);
       commit_copies();
     };
@@ -58,7 +59,8 @@ class Pipeline {
     for (int step = steps.begin; step < steps.end; ++step) {
       wait_copies<kAhead - 1>();
       __syncthreads();
-      math.accumulate(SharedTile<Layer, true>(reading), SharedTile<Layer, false>(reading),
+      math.accumulate(SharedTile<Layer, true>(kConfig.reads_middle ? step : reading),
+                      SharedTile<Layer, false>(reading),
                       [&](int part, int parts) { start(writing, step + kAhead, part, parts); });
       finish(writing);
       writing = reading;
@@ -67,9 +69,26 @@ class Pipeline {
 
     wait_copies<0>();
     __syncthreads();
+    return math;
+  }
+
+  KILN_INLINE void store(const Math& math) const {
     math.for_each([](int row, int column, Real sum) { *result(row, column) = sum; });
     __syncthreads();
-    store();
+    store_results();
+  }
+
+  // Makes the results the A operand of the pair's second convolution.
+  KILN_INLINE void hand_over(const Math& math) const {
+    using Middle = SharedTile<typename Layer::Last, true>;
+    const Epilogue<Layer> epilogue(params_);
+    math.for_each([&](int row, int column, Real sum) {
+      if (first_column() + column >= shape_.k) return;
+      const u32 channel = place_.at[2] * shape_.k + first_column() + column;
+      Middle(channel / kConfig.depth)
+          .elements[Middle::swizzle(Middle::offset(row, channel % kConfig.depth))] =
+          narrow<In>(epilogue.activate(epilogue.terms(channel)(sum)));
+    });
   }
 
  private:
@@ -82,7 +101,7 @@ class Pipeline {
   KILN_INLINE int first_column() const { return place_.at[0] * kConfig.columns; }
 
   // Neighbouring threads take neighbouring elements of the output, whichever way that is.
-  KILN_INLINE void store() const {
+  KILN_INLINE void store_results() const {
     constexpr bool kAlongRows = kConfig.store_along_rows;
     constexpr int kVector = kConfig.store_vector;
     constexpr int kPerLine = (kAlongRows ? kConfig.rows : kConfig.columns) / kVector;
@@ -119,6 +138,55 @@ class Pipeline {
   const Point<int> place_;
   const Matrices matrices_;
 };
+
+// Columns run fastest, then rows, groups, and phases or slices.
+template <class Layer, template <class> class Math>
+KILN_INLINE void run_single(const Params& params) {
+  const Shape shape = resolve<Layer>(params.extents);
+  const MatrixSizes sizes = matrix_sizes(shape);
+  const Product<Layer, Math<Layer>> product(
+      params, shape,
+      unflatten<int>(blockIdx.x, ceil_div<i64>(sizes.columns, +Layer::kConfig.columns),
+                     ceil_div<i64>(sizes.rows, +Layer::kConfig.rows), shape.groups));
+  product.store(product.multiply());
+}
+
+// A CTA takes a tile of rows through both convolutions, and keeps what lies between them.
+template <class Layer, template <class> class Math>
+KILN_INLINE void run_pair(const Chain<Params, 2>& params) {
+  using Last = typename Layer::Last;
+  constexpr Config kConfig = Layer::kConfig;
+  const Shape first = resolve<Layer>(params.first().extents);
+  const Shape last = resolve<Last>(params.last().extents);
+  const int row_tile = blockIdx.x;
+  if constexpr (Last::kShape.c % kConfig.depth != 0) {
+    const SharedTile<Last, true> tail(last.c / kConfig.depth);
+    for (int i = threadIdx.x; i < kConfig.rows * tail.kPitch; i += kConfig.threads())
+      tail.elements[i] = {};
+  }
+  const int tiles_in_group = ceil_div(first.k, kConfig.columns);
+#pragma unroll 1
+  for (int i = 0; i < first.groups * tiles_in_group; ++i) {
+    const Product<Layer, Math<Layer>> product(
+        params.first(), first, {0, {i % tiles_in_group, row_tile, i / tiles_in_group}});
+    product.hand_over(product.multiply());
+  }
+#pragma unroll 1
+  for (int i = 0; i < ceil_div(last.k, kConfig.columns); ++i) {
+    const Product<Last, Math<Last>> product(params.last(), last, {0, {i, row_tile, 0}});
+    product.store(product.multiply());
+    __syncthreads();
+  }
+}
+
+template <class Layer, template <class> class Math>
+KILN_INLINE void run(const ParamsOf<Layer, Params>& params) {
+  if constexpr (kIsPair<Layer>) {
+    run_pair<Layer, Math>(params);
+  } else {
+    run_single<Layer, Math>(params.first());
+  }
+}
 
 // The corner of this warp's part of the tile.
 template <class Layer>

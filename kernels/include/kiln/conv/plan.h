@@ -75,7 +75,7 @@ class KILN_API Plan {
   // For compiling ahead of time. The fallbacks serve other sizes and misaligned pointers.
   [[nodiscard]] std::vector<KernelRef> kernels(bool with_fallbacks = false) const;
 
-  struct State;
+  class State;
 
  private:
   std::shared_ptr<KernelManager> manager_;

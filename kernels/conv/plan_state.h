@@ -15,19 +15,19 @@ struct ProblemHash {
   std::size_t operator()(const Problem& problem) const;
 };
 
-// The plan of one convolution: its choice, and what stands in for that at other sizes or
+// What a plan is: its choice, and what stands in for that at other sizes or
 // alignments. It holds no manager, since the manager's cache holds it.
-class Planned {
+class Plan::State {
  public:
-  // `problem` is validated, and has no second convolution.
-  Planned(KernelManager& manager, const Problem& problem, const PlanOptions& options,
-          const DeviceInfo& device);
+  // `problem` is validated.
+  State(KernelManager& manager, Problem problem, PlanOptions options, DeviceInfo device);
 
-  // `resized` is the validated problem at other sizes, or null.
-  void execute(KernelManager& manager, const Problem* resized, const Operands& operands,
-               const Scalars& scalars, Stream stream) const;
-  [[nodiscard]] std::size_t workspace_size(KernelManager& manager, const Problem* resized) const;
+  void execute(KernelManager& manager, const Operands& operands, const ExecuteOptions& options,
+               Stream stream) const;
+  [[nodiscard]] std::size_t workspace_size(KernelManager& manager, const Sizes& sizes) const;
 
+  [[nodiscard]] const Problem& problem() const { return problem_; }
+  [[nodiscard]] const DeviceInfo& device() const { return device_; }
   [[nodiscard]] const Executable& executable() const { return *own_; }
   [[nodiscard]] std::vector<KernelRef> fallback_kernels(KernelManager& manager) const;
   [[nodiscard]] std::string describe() const;

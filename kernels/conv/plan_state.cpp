@@ -1,4 +1,4 @@
-#include "conv/planned.h"
+#include "conv/plan_state.h"
 
 #include <fmt/format.h>
 
@@ -32,6 +32,30 @@ std::shared_ptr<const Executable> realise(KernelManager& manager, const Choice& 
   return std::make_shared<const Executable>(manager, choice.name(), std::move(*steps));
 }
 
+Problem with_sizes(Problem problem, const Sizes& sizes) {
+  const auto replace = [](Tensor& tensor, const Tensor& actual, std::string_view name) {
+    if (actual.type != tensor.type || actual.shape.size() != tensor.shape.size() ||
+        actual.shape[1] != tensor.shape[1]) {
+      throw Error(ErrorCode::kInvalidArgument,
+                  fmt::format("the plan's {} is {} {}, and only its batch, spatial sizes and "
+                              "strides may change, but it came as {} {}",
+                              name, to_string(tensor.type), to_string(tensor.shape),
+                              to_string(actual.type), to_string(actual.shape)));
+    }
+    tensor = actual;
+  };
+  if (problem.pass != Pass::kBackwardBias) replace(problem.x, sizes.x, "x");
+  replace(problem.second ? problem.second->y : problem.y, sizes.y, "y");
+  if (problem.second)
+    problem.y = {problem.y.type, output_shape(problem.x.shape, problem.w.shape, problem.window)};
+  if (auto& residual = (problem.second ? problem.second->epilogue : problem.epilogue).residual) {
+    replace(*residual,
+            sizes.residual.value_or(problem.pass == Pass::kBackwardData ? sizes.x : sizes.y),
+            "residual");
+  }
+  return validated(std::move(problem));
+}
+
 bool should_tune(KernelManager& manager, const PlanOptions& options, const DeviceInfo& device) {
   const bool asked = options.tune.value_or(!options.deterministic && *manager.options().tune);
   // A plan for a device that is only described has nothing to be timed on.
@@ -52,9 +76,8 @@ std::size_t ProblemHash::operator()(const Problem& problem) const {
   return hash ^ hash >> 32;
 }
 
-Planned::Planned(KernelManager& manager, const Problem& problem, const PlanOptions& options,
-                 const DeviceInfo& device)
-    : problem_(problem), options_(options), device_(device) {
+Plan::State::State(KernelManager& manager, Problem problem, PlanOptions options, DeviceInfo device)
+    : problem_(std::move(problem)), options_(std::move(options)), device_(std::move(device)) {
   const Request request = make_request(problem_, device_, options_);
   choice_ = choose(manager, request);
   std::optional<Error> missing;
@@ -64,7 +87,7 @@ Planned::Planned(KernelManager& manager, const Problem& problem, const PlanOptio
     log(LogLevel::kDebug, fmt::format("{} runs as {}", conv::describe(problem_), own_->name()));
 }
 
-Choice Planned::choose(KernelManager& manager, const Request& request) {
+Choice Plan::State::choose(KernelManager& manager, const Request& request) {
   std::vector<Choice> choices = rank_choices(request, options_.algorithm);
   // Deterministic plans don't change because some other process has tuned.
   if (choices.size() == 1 || (options_.deterministic && options_.tune != true))
@@ -88,8 +111,8 @@ Choice Planned::choose(KernelManager& manager, const Request& request) {
   return tuned_ ? *winner : choices.front();
 }
 
-Planned::Shared Planned::general(KernelManager& manager, const Problem& problem,
-                                 Request request) const {
+Plan::State::Shared Plan::State::general(KernelManager& manager, const Problem& problem,
+                                         Request request) const {
   request.runtime_shapes = true;
   std::vector<Choice> choices = general_choices(problem, request);
   if (!options_.algorithm.empty()) {
@@ -105,8 +128,8 @@ Planned::Shared Planned::general(KernelManager& manager, const Problem& problem,
                                                   conv::describe(problem), missing->what()));
 }
 
-Planned::Shared Planned::alternative(KernelManager& manager, const Problem& problem,
-                                     bool aligned) const {
+Plan::State::Shared Plan::State::alternative(KernelManager& manager, const Problem& problem,
+                                             bool aligned) const {
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = alternatives_.find(problem); found != alternatives_.end()) {
@@ -119,7 +142,7 @@ Planned::Shared Planned::alternative(KernelManager& manager, const Problem& prob
   Shared made;
   if (!aligned) {
     request.aligned = false;
-    request.workspace_limit = workspace_size(manager, &problem);
+    request.workspace_limit = alternative(manager, problem, true)->workspace();
   } else if (problem == problem_) {
     made = own_;
   } else if (options_.runtime_shapes) {
@@ -134,22 +157,33 @@ Planned::Shared Planned::alternative(KernelManager& manager, const Problem& prob
   return (aligned ? entry.aligned : entry.misaligned) = made;
 }
 
-void Planned::execute(KernelManager& manager, const Problem* resized, const Operands& operands,
-                      const Scalars& scalars, Stream stream) const {
-  Shared held = resized != nullptr ? alternative(manager, *resized, true) : nullptr;
+void Plan::State::execute(KernelManager& manager, const Operands& operands,
+                          const ExecuteOptions& options, Stream stream) const {
+  const device::Scalars first = resolve(options.scalars, problem_.epilogue);
+  if (problem_.second && !problem_.epilogue.residual && first.beta != 0) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "the first convolution of a pair has no old output, so its beta must be 0 unless "
+                "it has a residual");
+  }
+  const auto actual = [&] {
+    return options.sizes != nullptr ? with_sizes(problem_, *options.sizes) : problem_;
+  };
+  Shared held = options.sizes != nullptr ? alternative(manager, actual(), true) : nullptr;
   const Executable* executable = held ? held.get() : own_.get();
   if (!executable->check_alignment(operands)) {
-    held = alternative(manager, resized != nullptr ? *resized : problem_, false);
+    held = alternative(manager, actual(), false);
     executable = held.get();
   }
-  executable->run(operands, resolve(scalars, problem_.epilogue), stream);
+  executable->run(
+      operands, first, stream,
+      problem_.second ? resolve(options.second, problem_.second->epilogue) : device::Scalars{});
 }
 
-std::size_t Planned::workspace_size(KernelManager& manager, const Problem* resized) const {
-  return resized != nullptr ? alternative(manager, *resized, true)->workspace() : own_->workspace();
+std::size_t Plan::State::workspace_size(KernelManager& manager, const Sizes& sizes) const {
+  return alternative(manager, with_sizes(problem_, sizes), true)->workspace();
 }
 
-std::vector<KernelRef> Planned::fallback_kernels(KernelManager& manager) const {
+std::vector<KernelRef> Plan::State::fallback_kernels(KernelManager& manager) const {
   std::vector<KernelRef> kernels;
   for (const bool aligned : {true, false}) {
     for (const std::size_t limit : {options_.workspace_limit, std::size_t{0}}) {
@@ -164,7 +198,7 @@ std::vector<KernelRef> Planned::fallback_kernels(KernelManager& manager) const {
   return kernels;
 }
 
-std::string Planned::describe() const {
+std::string Plan::State::describe() const {
   std::string text = fmt::format("{}\n  on {} ({}): {}, {}\n", conv::describe(problem_),
                                  device_.name, device_.arch.name(), own_->name(),
                                  tuned_ ? "the winner on record" : "chosen by the cost model");
@@ -173,6 +207,9 @@ std::string Planned::describe() const {
     text += fmt::format(
         "  launch {}: {} blocks of {} threads, in clusters of {}, with {} bytes of shared memory\n",
         step.kernel.name, g.grid.x * g.grid.y, g.block.x * g.block.y, g.cluster.x, g.shared);
+  }
+  if (problem_.second && choice_.algorithm == &kUnfused) {
+    text += "  not fused: each algorithm that could is refused below, or was found slower\n";
   }
   text += fmt::format("  workspace: {} bytes\n", own_->workspace());
   for (const AlgorithmInfo& info : list_algorithms(problem_, device_, options_)) {
