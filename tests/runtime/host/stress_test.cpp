@@ -93,11 +93,12 @@ void scenario(KernelManager& manager) {
 }
 
 class EachCallFails : public DriverTest, public testing::WithParamInterface<DebugMode> {
- protected:
+ public:
   // The full checks warn of each buffer that they have to leave out.
   EachCallFails() { set_log_level(LogLevel::kError); }
   ~EachCallFails() override { set_log_level(LogLevel::kWarn); }
 
+ protected:
   // Fails call `index` of the scenario. Returns the function's name; empty past the last call.
   static std::string run(std::uint64_t index, CUresult result, bool sticky) {
     KernelManager manager(options(GetParam()));
