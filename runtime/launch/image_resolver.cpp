@@ -54,6 +54,9 @@ class ImageResolver::State {
   std::optional<TuningRecord> find_tuning(const DeviceInfo& device, std::string_view key) {
     return tuning_.find(device, key, packs(), !jit_);
   }
+  std::vector<TuningRecord> list_tuning(std::string_view family) {
+    return tuning_.list(family, packs());
+  }
   void store_tuning(const TuningRecord& record) { tuning_.store(record); }
 
   [[nodiscard]] PackDraft draft() const;
@@ -226,7 +229,10 @@ CompiledKernel ImageResolver::compile(const KernelPack& pack, std::string_view n
   const auto promise = std::make_shared<std::promise<CompiledKernel>>();
   auto future = promise->get_future();
   state_->resolve(pack, name, arch, promise);
-  return future.get();
+  CompiledKernel code = future.get();
+  // Kernels with different signatures may share the code, so this is no part of resolving it.
+  check_code(pack.spec(name), code, pack.origin());
+  return code;
 }
 
 std::shared_future<CompiledKernel> ImageResolver::compile_async(const KernelPack& pack,
@@ -246,6 +252,10 @@ std::shared_future<CompiledKernel> ImageResolver::compile_async(const KernelPack
 std::optional<TuningRecord> ImageResolver::find_tuning(const DeviceInfo& device,
                                                        std::string_view key) const {
   return state_->find_tuning(device, key);
+}
+
+std::vector<TuningRecord> ImageResolver::list_tuning(std::string_view family) const {
+  return state_->list_tuning(family);
 }
 
 void ImageResolver::store_tuning(const DeviceInfo& device, std::string_view key,

@@ -28,6 +28,7 @@ class ImageResolver {
 
   [[nodiscard]] std::optional<TuningRecord> find_tuning(const DeviceInfo& device,
                                                         std::string_view key) const;
+  [[nodiscard]] std::vector<TuningRecord> list_tuning(std::string_view family) const;
   void store_tuning(const DeviceInfo& device, std::string_view key, std::string_view choice,
                     double microseconds);
 

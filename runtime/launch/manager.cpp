@@ -67,6 +67,10 @@ KernelManager KernelManager::share() const { return KernelManager(state_); }
 
 std::shared_ptr<Kernel> KernelManager::get(const KernelPack& pack, std::string_view name,
                                            const GetOptions& options) {
+  if (!options.with.empty()) {
+    const KernelPack variant = pack.specialize(name, options.with);
+    return get(variant, variant.names()[0], {.defer = options.defer, .reload = options.reload});
+  }
   const KernelData& data = pack.data()->at(name);
   KernelCache& cache = *state_->cache;
   Digest key = data.digest();
@@ -123,6 +127,10 @@ std::shared_future<CompiledKernel> KernelManager::compile_async(const KernelPack
 std::optional<TuningRecord> KernelManager::find_tuning(const DeviceInfo& device,
                                                        std::string_view key) const {
   return state_->services->resolver.find_tuning(device, key);
+}
+
+std::vector<TuningRecord> KernelManager::list_tuning(std::string_view family) const {
+  return state_->services->resolver.list_tuning(family);
 }
 
 void KernelManager::store_tuning(const DeviceInfo& device, std::string_view key,

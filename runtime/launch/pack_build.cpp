@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <future>
+#include <map>
 
 #include "base/fail.h"
 #include "base/thread_pool.h"
 #include "kiln/log.h"
 #include "launch/cached_compiler.h"
+#include "launch/image_resolver.h"
 #include "store/image_choice.h"
 #include "store/pack_copy.h"
+#include "store/variants.h"
 
 namespace kiln {
 namespace {
@@ -36,11 +39,84 @@ Image compile(const CachedCompiler& cached, const KernelData& kernel, const Buil
   }
   const CompiledKernel code =
       cached.compile(compiler, kernel, name, kernel.source->snapshot())->code;
-  const ImageInfo info = inspect_image(*code.image, kernel.source->path());
-  if (const auto& sizes = find_entry(info, code.symbol, kernel.source->path()).param_sizes) {
-    check_signature(kernel.spec, *sizes, kernel.source->path());
+  check_code(kernel.spec, code, kernel.source->path());
+  const bool is_ptx = image_format(*code.image) == ImageFormat::kPtx;
+  return {code, is_ptx ? inspect_image(*code.image, name).arch : target.arch};
+}
+
+// A kernel of the built pack.
+struct Item {
+  KernelPack owner;
+  const KernelData* kernel;
+  std::vector<BuildTarget> targets;
+};
+
+bool is_variant(const PackData& pack, const std::string& name) {
+  return name.ends_with(']') && pack.find(name.substr(0, name.rfind('['))) != nullptr;
+}
+
+// A winner is built only for its own architecture: it may not even fit another.
+std::vector<BuildTarget> targets_for(const TuningRecord& record,
+                                     std::span<const BuildTarget> targets) {
+  const std::size_t at = record.device.rfind(", sm_");
+  if (at == std::string::npos) return {};
+  const std::string rest = record.device.substr(at + 2);
+  const Arch device = Arch::parse(rest.substr(0, rest.find(',')));
+  std::vector<BuildTarget> fitting;
+  std::ranges::copy_if(targets, std::back_inserter(fitting),
+                       [&](const BuildTarget& target) { return target.arch.runs_on(device); });
+  return fitting;
+}
+
+// Each kernel, the instantiations that it lists, and its winners, whose records join `tuning`.
+std::vector<Item> list_items(const KernelPack& pack, std::span<const BuildTarget> targets,
+                             const ManagerOptions& options, std::vector<TuningRecord>& tuning) {
+  const PackData& data = *pack.data();
+  const ImageResolver records(options);
+  std::vector<Item> items;
+  std::map<std::string, std::size_t> positions;
+  const auto add = [&](const KernelPack& owner, const KernelData& kernel,
+                       std::span<const BuildTarget> wanted) {
+    const auto [position, is_new] = positions.try_emplace(kernel.spec.name, items.size());
+    if (is_new) items.push_back({owner, &kernel, {}});
+    std::vector<BuildTarget>& all = items[position->second].targets;
+    for (const BuildTarget& target : wanted) {
+      if (std::ranges::count(all, target) == 0) all.push_back(target);
+    }
+  };
+  for (const KernelData& kernel : data.kernels) {
+    const KernelSpec& spec = kernel.spec;
+    const bool variant = is_variant(data, spec.name);
+    // A variant is made afresh from its kernel below, if it is still called for.
+    if (variant && kernel.source && !targets.empty()) continue;
+    add(pack, kernel, targets);
+    if (!kernel.source || targets.empty() || (spec.templates.empty() && spec.tunables.empty()))
+      continue;
+    const auto add_variant = [&](const StaticValues& values, std::span<const BuildTarget> wanted) {
+      const KernelPack special = pack.specialize(spec.name, values);
+      add(special, special.data()->kernels[0], wanted);
+    };
+    for (const StaticValues& values : listed_instantiations(spec)) add_variant(values, targets);
+
+    const std::string family = TuningKey::family_of(kernel);
+    for (const TuningRecord& record : records.list_tuning(family)) {
+      if (targets_for(record, targets).empty()) continue;
+      std::erase_if(tuning, [&](const TuningRecord& old) {
+        return old.device == record.device && old.key == record.key;
+      });
+      tuning.push_back(record);
+    }
+    for (const TuningRecord& record : tuning) {
+      const auto key = TuningKey::parse(record.key);
+      if (!key || key->family != family) continue;
+      StaticValues values = parse_static_values(key->templates);
+      values.merge(parse_static_values(record.choice));
+      add_variant(values, targets_for(record, targets));
+    }
   }
-  return {code, info.format == ImageFormat::kPtx ? info.arch : target.arch};
+  std::ranges::sort(tuning, {},
+                    [](const TuningRecord& record) { return std::tie(record.key, record.device); });
+  return items;
 }
 
 void keep_images(const KernelData& kernel, PackDraft::Kernel& built) {
@@ -61,28 +137,27 @@ void keep_images(const KernelData& kernel, PackDraft::Kernel& built) {
 PackDraft build_pack(const KernelPack& pack, std::span<const BuildTarget> targets,
                      const ManagerOptions& options,
                      const std::function<void(std::size_t, std::size_t)>& progress) {
-  const PackData& data = *pack.data();
-  PackDraft draft{.tuning = data.tuning};
-  for (const KernelData& kernel : data.kernels) add_with_sources(draft, data, kernel);
+  PackDraft draft{.tuning = pack.data()->tuning};
+  const std::vector<Item> items = list_items(pack, targets, options, draft.tuning);
+  for (const Item& item : items) add_with_sources(draft, *pack.data(), *item.kernel);
 
   // Shared with the tasks, which may still be running when a failure leaves this function.
   struct Work {
-    Work(KernelPack built, const ManagerOptions& settings)
-        : pack(std::move(built)),
-          cache(settings.cache_dir.value_or("off"), settings.cache_max.value_or(2 * kGiB)) {}
-    KernelPack pack;
+    explicit Work(const ManagerOptions& settings)
+        : cache(settings.cache_dir.value_or("off"), settings.cache_max.value_or(2 * kGiB)) {}
     DiskCache cache;
     CachedCompiler compiler{cache, {}};
   };
-  const auto work = std::make_shared<const Work>(pack, options);
+  const auto work = std::make_shared<const Work>(options);
   ThreadPool pool(options.compile_threads);
   std::vector<std::pair<std::size_t, std::future<Image>>> jobs;
-  for (std::size_t i = 0; i < data.kernels.size(); ++i) {
-    if (!data.kernels[i].source) continue;
-    for (const BuildTarget& target : targets) {
-      const auto task = std::make_shared<std::packaged_task<Image()>>([work, i, target] {
-        return compile(work->compiler, work->pack.data()->kernels[i], target);
-      });
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    if (!items[i].kernel->source) continue;
+    for (const BuildTarget& target : items[i].targets) {
+      const auto task =
+          std::make_shared<std::packaged_task<Image()>>([work, item = items[i], target] {
+            return compile(work->compiler, *item.kernel, target);
+          });
       jobs.emplace_back(i, task->get_future());
       pool.submit([task](bool cancelled) {
         if (!cancelled) (*task)();
@@ -93,8 +168,7 @@ PackDraft build_pack(const KernelPack& pack, std::span<const BuildTarget> target
     if (progress) progress(done, jobs.size());
     draft.kernels[jobs[done].first].images.push_back(jobs[done].second.get());
   }
-  for (std::size_t i = 0; i < data.kernels.size(); ++i)
-    keep_images(data.kernels[i], draft.kernels[i]);
+  for (std::size_t i = 0; i < items.size(); ++i) keep_images(*items[i].kernel, draft.kernels[i]);
   return draft;
 }
 

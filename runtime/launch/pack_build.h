@@ -18,7 +18,8 @@ struct BuildTarget {
 };
 
 // Compiles each kernel that has a source for each target, in parallel and through the disk cache of
-// `options`. Images that the pack has are checked and kept, unless they are stale or built again.
+// `options`. So are the instantiations that it lists, and the winners on record for the targets.
+// Images that the pack has are checked and kept, unless they are stale or built again.
 PackDraft build_pack(const KernelPack& pack, std::span<const BuildTarget> targets,
                      const ManagerOptions& options,
                      const std::function<void(std::size_t done, std::size_t total)>& progress = {});

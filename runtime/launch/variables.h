@@ -12,12 +12,13 @@
 #include "base/digest.h"
 #include "driver/module.h"
 #include "kiln/kernel.h"
+#include "store/pack_data.h"
 
 namespace kiln {
 
 // The opened pack that owns the variables of `pack`.
 inline const std::shared_ptr<const PackData>& instance_of(const KernelPack& pack) {
-  return pack.data();
+  return pack.data()->parent ? pack.data()->parent : pack.data();
 }
 
 // The variables of one opened pack in one context: its modules, and what the host has written.

@@ -19,7 +19,7 @@ class Expression::Parser {
 
   std::vector<Step> parse() {
     if (text_.size() > kMaxLength) reject(fmt::format("longer than {} characters", kMaxLength));
-    sum();
+    whole();
     if (peek() != '\0' || at_ < text_.size()) reject("expected an operator");
     return std::move(steps_);
   }
@@ -72,33 +72,33 @@ class Expression::Parser {
     }
   }
 
-  void sum() {
-    product();
-    for (char c = peek(); c == '+' || c == '-'; c = peek()) {
-      ++at_;
-      combine(c == '+' ? Op::kAdd : Op::kSub, &Parser::product);
+  // One level of precedence: operands that `rule` parses, joined by any of `operators`.
+  void chain(void (Parser::*rule)(),
+             std::initializer_list<std::pair<std::string_view, Op>> operators) {
+    (this->*rule)();
+    while (peek() != '\0') {
+      const auto* next = std::ranges::find_if(
+          operators, [&](const auto& known) { return text_.substr(at_).starts_with(known.first); });
+      if (next == operators.end()) return;
+      at_ += next->first.size();
+      combine(next->second, rule);
     }
   }
 
-  void product() {
-    factor();
-    for (;;) {
-      if (accept('*')) {
-        combine(Op::kMul, &Parser::factor);
-      } else if (accept('/')) {
-        combine(Op::kDiv, &Parser::factor);
-      } else if (accept('%')) {
-        combine(Op::kMod, &Parser::factor);
-      } else {
-        return;
-      }
-    }
+  void whole() { chain(&Parser::conjunction, {{"||", Op::kOr}}); }
+  void conjunction() { chain(&Parser::equality, {{"&&", Op::kAnd}}); }
+  void equality() { chain(&Parser::comparison, {{"==", Op::kEqual}, {"!=", Op::kUnequal}}); }
+  void comparison() {
+    chain(&Parser::sum,
+          {{"<=", Op::kAtMost}, {">=", Op::kAtLeast}, {"<", Op::kLess}, {">", Op::kMore}});
   }
+  void sum() { chain(&Parser::product, {{"+", Op::kAdd}, {"-", Op::kSub}}); }
+  void product() { chain(&Parser::factor, {{"*", Op::kMul}, {"/", Op::kDiv}, {"%", Op::kMod}}); }
 
   void factor() {
     if (++nesting_ > kMaxNesting) reject(fmt::format("nested more than {} deep", kMaxNesting));
     if (accept('(')) {
-      sum();
+      whole();
       expect(')');
     } else if (accept('-')) {
       load(Operand::kConstant, 0);
@@ -143,10 +143,10 @@ class Expression::Parser {
     if (function == kNames.end()) reject(quote(word) + " isn't cdiv, min or max");
     const Op op = kOps[static_cast<std::size_t>(function - kNames.begin())];
     at_ = end;
-    sum();
+    whole();
     expect(',');
     do {
-      combine(op, &Parser::sum);
+      combine(op, &Parser::whole);
     } while (op != Op::kCdiv && accept(','));
     expect(')');
   }
@@ -211,6 +211,14 @@ inline bool Expression::apply(Op op, std::int64_t left, std::int64_t right, std:
     case Op::kSub: return !__builtin_sub_overflow(left, right, &result);
     case Op::kMul: return !__builtin_mul_overflow(left, right, &result);
     case Op::kLoad: result = right; return true;
+    case Op::kLess: result = left < right ? 1 : 0; return true;
+    case Op::kAtMost: result = left <= right ? 1 : 0; return true;
+    case Op::kMore: result = left > right ? 1 : 0; return true;
+    case Op::kAtLeast: result = left >= right ? 1 : 0; return true;
+    case Op::kEqual: result = left == right ? 1 : 0; return true;
+    case Op::kUnequal: result = left != right ? 1 : 0; return true;
+    case Op::kAnd: result = left != 0 && right != 0 ? 1 : 0; return true;
+    case Op::kOr: result = left != 0 || right != 0 ? 1 : 0; return true;
     case Op::kMin: result = std::min(left, right); return true;
     case Op::kMax: result = std::max(left, right); return true;
     case Op::kCdivShift: result = cdiv_shift(left, right); return true;

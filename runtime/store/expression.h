@@ -11,7 +11,8 @@
 
 namespace kiln {
 
-// An integer expression over a kernel's integer scalars, its tunables and sm_count.
+// An integer expression over a kernel's integer scalars, its tunables and sm_count. Comparisons,
+// && and || give 0 or 1, and always evaluate both sides.
 class Expression {
  public:
   static constexpr int kMaxNesting = 64;
@@ -51,7 +52,15 @@ class Expression {
     kCdiv,
     kMin,
     kMax,
-    kCdivShift
+    kCdivShift,
+    kLess,
+    kAtMost,
+    kMore,
+    kAtLeast,
+    kEqual,
+    kUnequal,
+    kAnd,
+    kOr
   };
   enum class Operand : std::uint8_t { kConstant, kScalar, kSmCount, kStack };
   // The program of an accumulator machine: accumulator = accumulator OP operand. kLoad first

@@ -1,17 +1,15 @@
 #include "store/image.h"
 
-#include <cxxabi.h>
 #include <elf.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <map>
-#include <memory>
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "store/cpp_types.h"
 #include "store/ptx.h"
 
 namespace kiln {
@@ -135,22 +133,6 @@ std::string without_spaces(std::string_view text) {
   return packed;
 }
 
-// "saxpy<float>" for the symbol of "void saxpy<float>(float const*, float*, float, long long)".
-std::string source_name(const std::string& symbol) {
-  if (!symbol.starts_with("_Z") || symbol.size() > 1024) return symbol;
-  const std::unique_ptr<char, void (*)(void*)> demangled(
-      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), std::free);
-  if (!demangled) return symbol;
-  std::string_view name = demangled.get();
-  if (name.starts_with("void ")) name.remove_prefix(5);
-  for (int open = 0; !name.empty() && (open > 0 || name.back() == ')');) {
-    if (name.back() == ')') ++open;
-    if (name.back() == '(') --open;
-    name.remove_suffix(1);
-  }
-  return std::string(name);
-}
-
 }  // namespace
 
 std::string_view to_string(ImageFormat format) {
@@ -180,7 +162,7 @@ const ImageEntry& find_entry(const ImageInfo& info, std::string_view name,
   std::vector<const ImageEntry*> matches;
   std::vector<std::string> names;
   for (const ImageEntry& entry : info.entries) {
-    const std::string shown = source_name(entry.symbol);
+    const std::string shown = describe_symbol(entry.symbol).name;
     if (without_spaces(shown) == without_spaces(name)) matches.push_back(&entry);
     if (names.size() < 20) names.push_back(quote(shown));
   }

@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "base/fail.h"
+#include "store/cpp_types.h"
 #include "store/pack_files.h"
 
 namespace kiln {
@@ -20,6 +21,11 @@ void keep_closest(const KernelImage*& best, const KernelImage& image) {
     return std::tuple(arch.major, arch.minor, arch.suffix == 'a', arch.suffix == 'f');
   };
   if (best == nullptr || rank(image) > rank(*best)) best = &image;
+}
+
+void check_entry(const KernelSpec& spec, const ImageEntry& entry, std::string_view origin) {
+  if (entry.param_sizes) check_signature(spec, *entry.param_sizes, origin);
+  check_types(spec, entry.symbol, origin);
 }
 
 }  // namespace
@@ -52,6 +58,11 @@ std::string describe_images(const KernelData& kernel) {
   return text.empty() ? "no images" : text;
 }
 
+void check_code(const KernelSpec& spec, const CompiledKernel& code, std::string_view origin) {
+  if (!spec.params || image_format(*code.image) == ImageFormat::kFatbin) return;
+  check_entry(spec, find_entry(inspect_image(*code.image, origin), code.symbol, origin), origin);
+}
+
 CompiledKernel load_image(const KernelData& kernel, const KernelImage& image) {
   const auto& [bytes, info] = image.file->content();
   CompiledKernel loaded{.image = bytes,
@@ -64,7 +75,7 @@ CompiledKernel load_image(const KernelData& kernel, const KernelImage& image) {
          image.arch->name(), info.arch->name());
   }
   const ImageEntry& entry = find_entry(info, loaded.symbol, origin);
-  if (entry.param_sizes) check_signature(kernel.spec, *entry.param_sizes, origin);
+  check_entry(kernel.spec, entry, origin);
   loaded.symbol = entry.symbol;
   return loaded;
 }

@@ -21,6 +21,9 @@ std::optional<Arch> image_arch(const KernelImage& image);
 // "sm_80 cubin, sm_90a ptx", or "no images".
 std::string describe_images(const KernelData& kernel);
 
+// Throws kBadFormat unless the signature, if there is one, fits the code's sizes and types.
+void check_code(const KernelSpec& spec, const CompiledKernel& code, std::string_view origin);
+
 // Reads the image, and checks its digest, architecture, entry and signature.
 CompiledKernel load_image(const KernelData& kernel, const KernelImage& image);
 

@@ -12,6 +12,16 @@ namespace {
 
 constexpr std::int64_t kMaxBytes = std::int64_t{1} << 40;
 
+// Runs `work`, and gives what it throws the place of `field`.
+template <class Work>
+decltype(auto) within(const Field& field, Work work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    field.reject(error.what());
+  }
+}
+
 std::string expression(const Field& field) {
   return field.json().is_string() ? field.string() : std::to_string(field.integer());
 }
@@ -42,6 +52,15 @@ DataType data_type(const Field& field, std::string_view name) {
       quote(field.string())));
 }
 
+// "f32", or "${T}".
+void set_type(Param& param, const Field& field, std::string_view name) {
+  if (name.starts_with("${") && name.ends_with('}') && name.size() > 3) {
+    param.type_argument = name.substr(2, name.size() - 3);
+  } else {
+    param.type = data_type(field, name);
+  }
+}
+
 Role role(const Field& field) {
   for (const Role known : {Role::kInput, Role::kOutput, Role::kInout, Role::kWorkspace}) {
     if (field.string() == to_string(known)) return known;
@@ -63,9 +82,7 @@ Param param(const Field& field) {
   } else if (name == "tensor_map") {
     param.kind = Param::Kind::kTensorMap;
     field.allow_only({"name", "type", "role", "element", "box", "swizzle"});
-    if (const auto element = field.find("element")) {
-      param.type = data_type(*element, element->string());
-    }
+    if (const auto element = field.find("element")) set_type(param, *element, element->string());
     param.box =
         list(field, "box", [](const Field& f) { return static_cast<int>(f.integer(1, 256)); });
     if (const auto span = field.find("swizzle"))
@@ -73,10 +90,10 @@ Param param(const Field& field) {
   } else if (name.ends_with('*')) {
     field.allow_only({"name", "type", "role", "count", "alignment"});
     const std::string_view target = trim(name.substr(0, name.size() - 1));
-    param.type = target == "void" ? DataType::kU8 : data_type(type, target);
+    set_type(param, type, target == "void" ? "u8" : target);
   } else {
     param.kind = Param::Kind::kScalar;
-    param.type = data_type(type, name);
+    set_type(param, type, name);
     field.allow_only({"name", "type", "alignment"});
   }
   if (const auto given = field.find("role")) param.role = role(*given);
@@ -98,6 +115,21 @@ Tunable tunable(const Field& field) {
           .default_value = field.at("default").integer()};
 }
 
+StaticValue static_value(const Field& field) {
+  if (field.json().is_boolean()) return field.boolean();
+  if (!field.json().is_string()) return field.integer();
+  const std::string& text = field.string();
+  return within(field, [&] { return StaticValue(text); });
+}
+
+TemplateParam template_param(const Field& field) {
+  field.allow_only({"name", "values", "default"});
+  std::vector<StaticValue> values = list(field, "values", static_value);
+  const bool implied = !values.empty() && !field.find("default");
+  return {field.at("name").string(), implied ? values[0] : static_value(field.at("default")),
+          std::move(values)};
+}
+
 KernelSpec spec(const Field& field) {
   const auto flag = [&](std::string_view key) {
     const auto value = field.find(key);
@@ -112,7 +144,10 @@ KernelSpec spec(const Field& field) {
                   .grid_in_clusters = flag("grid_in_clusters"),
                   .workspaces = list(field, "workspaces", expression),
                   .scratch = list(field, "scratch", scratch),
-                  .tunables = list(field, "tunables", tunable)};
+                  .tunables = list(field, "tunables", tunable),
+                  .templates = list(field, "templates", template_param),
+                  .constraints = list(field, "constraints", expression),
+                  .problem_size = list(field, "problem_size", expression)};
   if (const auto entry = field.find("entry")) spec.entry = entry->string();
   if (field.find("params")) spec.params = list(field, "params", param);
   if (const auto shared = field.find("shared")) spec.shared = expression(*shared);
@@ -129,16 +164,6 @@ TuningRecord tuning_record(const Field& field) {
           .key = field.at("key").string(),
           .choice = field.at("choice").string(),
           .microseconds = time ? time->number() : 0};
-}
-
-// Runs `work`, and gives what it throws the place of `field`.
-template <class Work>
-decltype(auto) within(const Field& field, Work work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    field.reject(error.what());
-  }
 }
 
 class Reader {
@@ -191,9 +216,12 @@ class Reader {
   }
 
   void add_kernel(const Field& field) {
-    field.allow_only({"name", "entry", "source", "options", "include_dirs", "images", "built_from",
-                      "params", "grid", "block", "cluster", "shared", "cooperative", "dependent",
-                      "max_registers", "grid_in_clusters", "workspaces", "scratch", "tunables"});
+    field.allow_only({"name",         "entry",       "source",        "options",
+                      "include_dirs", "images",      "built_from",    "params",
+                      "grid",         "block",       "cluster",       "shared",
+                      "cooperative",  "dependent",   "max_registers", "grid_in_clusters",
+                      "workspaces",   "scratch",     "tunables",      "templates",
+                      "constraints",  "problem_size"});
     KernelSpec read = spec(field);
     KernelData& kernel = within(field, [&]() -> auto& { return pack_->add(std::move(read)); });
     kernel.images = list(field, "images", [&](const Field& item) { return image(item); });

@@ -47,20 +47,47 @@ void check_names(const KernelSpec& spec, std::span<const Param> params) {
     require(std::ranges::count(tunable.values, tunable.default_value) > 0, "tunable", tunable.name,
             "the default isn't among the values");
   }
+  for (const TemplateParam& argument : spec.templates) {
+    require(is_identifier(argument.name) && names.insert(argument.name).second, "template argument",
+            argument.name, "the name isn't an identifier, or is taken");
+    for (const StaticValue& value : argument.values) {
+      require(value.integer().has_value() == argument.default_value.integer().has_value(),
+              "template argument", argument.name, "its values mix types and integers");
+    }
+  }
+}
+
+std::optional<StaticValue> value_of(const std::string& name, const KernelSpec& spec) {
+  const auto tunable = std::ranges::find(spec.tunables, name, &Tunable::name);
+  if (tunable != spec.tunables.end()) return tunable->default_value;
+  const auto argument = std::ranges::find(spec.templates, name, &TemplateParam::name);
+  return argument == spec.templates.end() ? std::nullopt : std::optional(argument->default_value);
 }
 
 std::string fill_in(std::string text, const KernelSpec& spec) {
   for (std::size_t at = 0; (at = text.find("${", at)) != std::string::npos;) {
     const std::size_t end = text.find('}', at);
     const std::string name = text.substr(at + 2, end - at - 2);
-    const auto tunable = std::ranges::find(spec.tunables, name, &Tunable::name);
-    if (end == std::string::npos || tunable == spec.tunables.end()) {
-      fail(ErrorCode::kBadFormat, "kernel {} uses {} in {}, but has no such tunable",
+    const auto value = value_of(name, spec);
+    if (end == std::string::npos || !value) {
+      fail(ErrorCode::kBadFormat,
+           "kernel {} uses {} in {}, but has no such tunable or template argument",
            quote(spec.name), quote(name), quote(text));
     }
-    text.replace(at, end + 1 - at, std::to_string(tunable->default_value));
+    text.replace(at, end + 1 - at, value->source_text());
   }
   return text;
+}
+
+void fill_in_types(KernelSpec& spec) {
+  if (!spec.params) return;
+  for (Param& param : *spec.params) {
+    if (param.type_argument.empty()) continue;
+    const auto value = value_of(param.type_argument, spec);
+    require(value && value->data_type(), "parameter", param.name,
+            "its type must be a template argument whose default is a type such as f32");
+    param.type = *value->data_type();
+  }
 }
 
 void add_all(Hasher& hasher, const std::vector<std::string>& items) {
@@ -72,7 +99,8 @@ void add_all(Hasher& hasher, const std::vector<std::string>& items) {
 
 KernelExpressions KernelExpressions::parse(const KernelSpec& spec) {
   const std::span<const Param> params = spec.params ? *spec.params : std::span<const Param>();
-  if (params.size() + spec.tunables.size() + spec.scratch.size() > kMaxParams) {
+  if (params.size() + spec.tunables.size() + spec.templates.size() + spec.scratch.size() >
+      kMaxParams) {
     fail(ErrorCode::kBadFormat, "more than {} parameters and tunables", kMaxParams);
   }
   check_names(spec, params);
@@ -88,9 +116,14 @@ KernelExpressions KernelExpressions::parse(const KernelSpec& spec) {
     fail(ErrorCode::kBadFormat, "the scratch alignment {} isn't a power of two", scratch.alignment);
   }
 
+  std::vector<Tunable> constants = spec.tunables;
+  for (const TemplateParam& argument : spec.templates) {
+    if (const auto value = argument.default_value.integer())
+      constants.push_back({argument.name, {}, *value});
+  }
   const auto one = [&](std::string_view field, const std::string& text, std::int64_t least) {
     try {
-      Expression expression = Expression::parse(text, params, spec.tunables);
+      Expression expression = Expression::parse(text, params, constants);
       if (expression.constant().value_or(least) >= least) return expression;
       fail(ErrorCode::kBadFormat, "{} is less than {}", quote(text), least);
     } catch (const Error& error) {
@@ -115,6 +148,13 @@ KernelExpressions KernelExpressions::parse(const KernelSpec& spec) {
     parsed.counts[i] = one("count of " + params[i].name, params[i].count, 0);
   }
   for (const auto& size : spec.workspaces) parsed.workspaces.push_back(one("workspaces", size, 0));
+  for (const std::string& rule : spec.constraints) {
+    if (parsed.constraints.emplace_back(one("constraints", rule, INT64_MIN)).constant() == 0) {
+      fail(ErrorCode::kBadFormat, "its values break the constraint {}", quote(rule));
+    }
+  }
+  constants.clear();  // a problem's size can't depend on how it is solved
+  for (const std::string& size : spec.problem_size) one("problem_size", size, 0);
   return parsed;
 }
 
@@ -157,13 +197,17 @@ const Digest& KernelData::digest() const {
     hasher.add(code_digest()).add(spec.name).add(spec.shared);
     hasher.add(fmt::format("{} {} {} {}", spec.cooperative, spec.dependent, spec.grid_in_clusters,
                            spec.params ? std::ssize(*spec.params) : -1));
-    for (const auto* list : {&spec.grid, &spec.block, &spec.cluster, &spec.workspaces}) {
+    for (const auto* list : {&spec.grid, &spec.block, &spec.cluster, &spec.workspaces,
+                             &spec.constraints, &spec.problem_size}) {
       add_all(hasher, *list);
     }
     for (const Param& p : spec.params.value_or(std::vector<Param>())) {
       hasher.add(fmt::format("{} {} {} {} {} {} {} {} {}", p.name, static_cast<int>(p.kind),
                              to_string(p.type), to_string(p.role), p.size, p.alignment, p.swizzle,
                              fmt::join(p.box, "x"), p.count));
+    }
+    for (const TemplateParam& argument : spec.templates) {
+      hasher.add(argument.name).add(argument.default_value.text());
     }
     for (const Scratch& scratch : spec.scratch) hasher.add(scratch.bytes).add(scratch.alignment);
     for (const Tunable& tunable : spec.tunables) {
@@ -183,6 +227,7 @@ KernelData& PackData::add(KernelSpec spec) {
   require(is_one_line(spec.entry) && spec.entry.find_first_of(";#") == std::string::npos, "kernel",
           spec.name, "its entry isn't the name of a function");
   fill_in(spec.entry, spec);
+  fill_in_types(spec);
   KernelExpressions expressions;
   try {
     expressions = KernelExpressions::parse(spec);

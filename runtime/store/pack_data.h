@@ -37,6 +37,8 @@ struct KernelExpressions {
   std::vector<std::optional<Expression>> counts;  // elements; one for each parameter
   std::vector<Expression> workspaces;             // bytes; one for each of spec.workspaces
 
+  std::vector<Expression> constraints;
+
   // Also checks the rest of the spec. Throws kBadFormat, naming the field.
   static KernelExpressions parse(const KernelSpec& spec);
 };
@@ -62,7 +64,7 @@ struct KernelData {
   // The same, but it covers the name, signature and geometry too.
   [[nodiscard]] const Digest& digest() const;
 
-  // The entry, and the source's options with the register cap. Tunables are filled in.
+  // The entry, and the source's options with the register cap. Each ${name} is filled in.
   [[nodiscard]] std::string entry() const;
   [[nodiscard]] std::vector<std::string> options() const;
   // What finds a precompiled image: all that the compile reads, but not the compiler or its target.
@@ -80,6 +82,8 @@ struct PackData {
   std::shared_ptr<const PackFiles> files;  // null unless it came from a manifest or an importer
   std::map<std::string, std::string, std::less<>>
       refused;  // kernels that an importer can't use, and why
+  std::shared_ptr<const PackData>
+      parent;  // the opened pack, if this is a variant of one of its kernels
   bool sealed = false;
 
   // Checks and parses the spec. Throws kBadFormat, also for a name that is taken.

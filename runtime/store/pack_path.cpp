@@ -28,11 +28,6 @@ std::vector<fs::path> packs_at(const fs::path& path) {
   return packs.empty() ? std::vector{path} : packs;
 }
 
-// What follows the card's name.
-std::string_view device_class(std::string_view device) {
-  return device.substr(std::min(device.rfind(", sm_"), device.size()));
-}
-
 }  // namespace
 
 PackPath::PackPath(const std::vector<fs::path>& paths) {
@@ -89,19 +84,13 @@ std::string PackPath::explain_miss(const Digest& source, Arch device) const {
   return text + problems_;
 }
 
-const TuningRecord* PackPath::find_tuning(const std::string& device, std::string_view key) const {
-  for (auto [it, end] = tuning_.equal_range(key); it != end; ++it) {
-    if (it->second->device == device) return it->second;
+std::vector<const TuningRecord*> PackPath::tuning_from(std::string_view prefix) const {
+  std::vector<const TuningRecord*> records;
+  for (auto it = tuning_.lower_bound(prefix); it != tuning_.end() && it->first.starts_with(prefix);
+       ++it) {
+    records.push_back(it->second);
   }
-  return nullptr;
-}
-
-const TuningRecord* PackPath::find_similar_tuning(const std::string& device,
-                                                  std::string_view key) const {
-  for (auto [it, end] = tuning_.equal_range(key); it != end; ++it) {
-    if (device_class(it->second->device) == device_class(device)) return it->second;
-  }
-  return nullptr;
+  return records;
 }
 
 }  // namespace kiln

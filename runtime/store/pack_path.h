@@ -25,11 +25,8 @@ class PackPath {
   // Why find() gave nothing.
   [[nodiscard]] std::string explain_miss(const Digest& source, Arch device) const;
 
-  [[nodiscard]] const TuningRecord* find_tuning(const std::string& device,
-                                                std::string_view key) const;
-  // From a card with another name, but the same architecture and SM count.
-  [[nodiscard]] const TuningRecord* find_similar_tuning(const std::string& device,
-                                                        std::string_view key) const;
+  // The records whose keys start with `prefix`, in order of key and then of pack.
+  [[nodiscard]] std::vector<const TuningRecord*> tuning_from(std::string_view prefix) const;
 
  private:
   void add(const std::filesystem::path& path);

@@ -35,11 +35,17 @@ void put_expressions(Json& object, const char* key, const std::vector<std::strin
 Json to_json(const Param& param) {
   using enum Param::Kind;
   Json json = {{"name", param.name}, {"type", type_name(param)}};
+  std::string element(to_string(param.type));
+  if (!param.type_argument.empty()) {
+    element = "${" + param.type_argument + "}";
+    if (param.kind == kPointer || param.kind == kScalar)
+      json["type"] = element + (param.kind == kPointer ? "*" : "");
+  }
   if (param.kind == kPointer || param.kind == kTensorMap) json["role"] = to_string(param.role);
   if (param.kind == kPointer && !param.count.empty()) json["count"] = expression(param.count);
   if (param.kind == kStruct) json["size"] = param.size;
   if (param.kind == kTensorMap) {
-    json["element"] = to_string(param.type);
+    json["element"] = element;
     put(json, "box", param.box);
     put(json, "swizzle", param.swizzle);
   } else {
@@ -64,6 +70,14 @@ Json to_json(const KernelSpec& spec) {
   put(json, "dependent", spec.dependent);
   put(json, "max_registers", spec.max_registers);
   put(json, "grid_in_clusters", spec.grid_in_clusters);
+  put_expressions(json, "constraints", spec.constraints);
+  put_expressions(json, "problem_size", spec.problem_size);
+  for (const TemplateParam& argument : spec.templates) {
+    Json item = {{"name", argument.name}, {"default", expression(argument.default_value.text())}};
+    for (const StaticValue& value : argument.values)
+      item["values"].push_back(expression(value.text()));
+    json["templates"].push_back(std::move(item));
+  }
   for (const Scratch& scratch : spec.scratch) {
     json["scratch"].push_back({{"bytes", scratch.bytes}, {"alignment", scratch.alignment}});
   }

@@ -60,6 +60,7 @@ void manifest(std::string_view input) {
                                     {"saxpy.cu", ""},
                                     {"src/fill.cu", "#include \"copy.cu\""},
                                     {"src/copy.cu", ""},
+                                    {"filter.cu", ""},
                                     {"k.ptx", ".version 7.0 .target sm_70 .entry k() {}"}}));
 }
 
@@ -160,13 +161,14 @@ const std::map<std::string, Target>& targets() {
         [] {
           return Seeds{
               file("tests/data/saxpy.kpack/pack.json"), data("full.kpack/pack.json"),
-              data("sealed.kpack/pack.json"),
+              file("examples/tiled.kpack/pack.json"), data("sealed.kpack/pack.json"),
               R"({"format": 1, "kernels": [{"name": "k", "images": [{"file": "k.ptx"}]}]})"};
         }}},
       {"expression",
        {accepts<expression>,
         [] {
-          return Seeds{"cdiv(n, 256)", "min(-n % m, max(2 * sm_count, (n - m) / 3), cdiv(m, 4))"};
+          return Seeds{"cdiv(n, 256)", "n <= 4 || m != n && n > 1",
+                       "min(-n % m, max(2 * sm_count, (n - m) / 3), cdiv(m, 4))"};
         }}},
       {"importer", {accepts<importer>, importer_seeds}},
       {"image",

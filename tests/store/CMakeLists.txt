@@ -12,13 +12,19 @@ kiln_add_test(store_test SOURCES *_test.cpp faults.cpp LIBRARIES store_test_help
 target_link_options(store_test PRIVATE LINKER:--wrap=rename,--wrap=write,--wrap=read,--wrap=flock)
 add_dependencies(store_test store_exit_helper)
 
+kiln_add_test(tuner_test SOURCES tuner/*.cpp LIBRARIES store_test_helpers kiln_fake_driver)
+
+add_test(NAME Layering.KernelsIncludeNoPrivateRuntimeHeader
+         COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake)
+set_tests_properties(Layering.KernelsIncludeNoPrivateRuntimeHeader PROPERTIES LABELS host)
+
 if(KILN_BUILD_CLI)
   kiln_add_test(store_command_test SOURCES commands/*.cpp LIBRARIES store_test_helpers kiln_tools)
   add_dependencies(store_command_test kiln_cli kiln_fake_driver)
   kiln_add_pack(embedded_saxpy PACK ../data/saxpy.kpack ARCHS sm_80 sm_90a EMBED store_command_test)
 
   kiln_add_test(store_gpu_test GPU SOURCES gpu/*.cpp LIBRARIES store_test_helpers kiln_tools)
-  add_dependencies(store_gpu_test kiln_cli)
+  add_dependencies(store_gpu_test kiln_cli tiled_filter)
 
   # Times mean nothing in a build that is unoptimised or instrumented.
   set(scenarios race kill)

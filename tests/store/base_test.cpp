@@ -116,6 +116,8 @@ TEST(Expression, Evaluates) {
   EXPECT_EQ(evaluate("n - m - 2 * (3 + m) % 6"), 991);
   EXPECT_EQ(evaluate("min(cdiv(n, tile), 2 * sm_count, 99)"), 16);
   EXPECT_EQ(evaluate(" max( -n , -m ) "), -7);
+  EXPECT_EQ(evaluate("(n > m) + 2 * (n <= 1000) + 4 * (m >= 8) + 8 * (m < 7) + 16 * (m != 7)"), 3);
+  EXPECT_EQ(evaluate("m == 7 || n < 0 && m + 1 == 0"), 1);
   EXPECT_EQ(Expression::parse("4 * (2 + 62)").constant(), 256);
   EXPECT_THAT(Expression::parse("m * n + m", kParams).inputs(), ElementsAre(2, 1));
 }

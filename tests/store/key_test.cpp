@@ -195,7 +195,9 @@ TEST_F(Key, OrdinarySourceCompiles) {
   // The user's info.h must not take the place of the one inside cooperative groups.
   const std::string prefix =
       "#include <cstdio>\n#include <cstdint>\n#include <type_traits>\n#include \"info.h\"\n"
-      "#include <cooperative_groups.h>\n"
+      "#include <cooperative_groups.h>\n#include <cub/block/block_reduce.cuh>\n"
+      "#include <cub/warp/warp_scan.cuh>\n#include <limits>\n#include <array>\n#include <cmath>\n"
+      "static_assert(std::numeric_limits<int8_t>::max() == std::array<int, 1>{127}[0]);\n"
       "template <class T> concept Whole = std::is_integral_v<T>;\n"
       "static_assert(Whole<std::uint8_t> && kMine);";
   EXPECT_NO_THROW(

@@ -123,6 +123,10 @@ void print_kernel(const KernelData& kernel) {
   if (spec.max_registers > 0) row("registers", fmt::format("at most {}", spec.max_registers));
   if (spec.cooperative) row("launch", "cooperative");
   if (spec.dependent) row("launch", "dependent");
+  for (const TemplateParam& argument : spec.templates) {
+    row("template", fmt::format("{} = {}", argument.name, argument.default_value.text()));
+  }
+  for (const std::string& rule : spec.constraints) row("constraint", rule);
   for (const Tunable& tunable : spec.tunables) {
     row("tunable",
         fmt::format("{} = {}, of {}", tunable.name, tunable.default_value, list(tunable.values)));

@@ -18,6 +18,10 @@ struct HostArgument {
   // A pointer's or tensor map's elements, a struct's bytes, or a scalar. Absent for a null pointer.
   std::optional<tools::Array> array;
   std::filesystem::path file;  // where it came from, if from a file
+
+  [[nodiscard]] bool is_buffer() const {
+    return param.kind == Param::Kind::kPointer || param.kind == Param::Kind::kTensorMap;
+  }
 };
 
 // Reads NAME=VALUE words, and returns them in the signature's order. With no signature, the order

@@ -1,25 +1,34 @@
 #include "cli/bench.h"
+#include "cli/tune_kernel.h"
 
 namespace kiln::cli {
 namespace {
 
-int tune(const BenchArguments& arguments) {
+struct Arguments {
+  BenchArguments table;
+  KernelTuneArguments kernel;
+};
+
+int tune(const Arguments& arguments) {
   if (KernelManager().options().cache_dir == "off") {
     throw Error(
         ErrorCode::kInvalidArgument,
         "the disk cache is off, so the winners would be lost; set KILN_CACHE_DIR to a folder");
   }
-  return bench(arguments);
+  if (arguments.kernel.kernel.empty()) return bench(arguments.table);
+  return tune_kernel(arguments.table.selection.table, arguments.kernel, arguments.table.json);
 }
 
 }  // namespace
 
 void add_tune(Command root) {
-  Command command =
-      root.subcommand("tune", "Find and record the fastest kernels for a workload table");
-  BenchArguments& arguments = command.runs(tune);
-  arguments.tune = arguments.record = true;
-  arguments.declare(command);
+  Command command = root.subcommand(
+      "tune",
+      "Find and record the fastest kernels for a workload table, or a pack kernel's best tunables");
+  Arguments& arguments = command.runs(tune);
+  arguments.table.tune = arguments.table.record = true;
+  arguments.table.declare(command);
+  arguments.kernel.declare(command);
 }
 
 }  // namespace kiln::cli

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <deque>
+#include <optional>
+#include <utility>
 
 #include "conv/plan_cache.h"
 #include "conv/selection.h"
 #include "conv/tuning/bench.h"
 #include "kiln/error.h"
 #include "kiln/log.h"
+#include "kiln/tuner.h"
 
 namespace kiln::conv {
 namespace {
@@ -36,24 +39,11 @@ void start_compiling(KernelManager& manager, const Executable& executable, Arch 
     manager.compile_async(kernel.pack, kernel.name, arch);
 }
 
-void measure(Bench& bench, const Executable& executable, Stream stream, FindResult& result) {
-  try {
-    result.message = bench.check(executable);
-    result.status = result.message.empty() ? Status::kOk : Status::kWrongResult;
-    if (result.status == Status::kOk) result.microseconds = bench.time_us(executable);
-  } catch (const Error& error) {
-    result.status = Status::kFailed;
-    result.message = error.what();
-    try {
-      synchronize(stream);
-    } catch (const Error&) {
-      // The fault is sticky, so no later candidate can run either.
-      throw Error(error.code(), fmt::format("while timing {}: {}", executable.name(), error.what()),
-                  error.driver_result());
-    }
-  }
-  if (result.status != Status::kOk)
-    log(LogLevel::kWarn, fmt::format("find drops {}: {}", executable.name(), result.message));
+FindResult to_result(const Candidate& candidate, const Trial& trial) {
+  if (trial.status == Trial::Status::kOk) return {candidate, Status::kOk, "", trial.microseconds};
+  log(LogLevel::kWarn, fmt::format("find drops {}: {}", trial.name, trial.message));
+  const bool wrong = trial.status == Trial::Status::kWrongResult;
+  return {candidate, wrong ? Status::kWrongResult : Status::kFailed, trial.message};
 }
 
 }  // namespace
@@ -85,33 +75,26 @@ std::vector<FindResult> find(KernelManager& manager, const Problem& problem,
   for (const Choice& choice :
        shortlist_choices(request, options.algorithm, find_options.max_candidates)) {
     results.push_back({choice.candidate(request)});
-    start_compiling(manager,
-                    executables.emplace_back(manager, choice.name(), choice.build(request).value()),
-                    device.arch);
+    executables.emplace_back(manager, choice.name(), choice.build(request).value());
     workspace = std::max(workspace, executables.back().workspace());
   }
   if (baseline.steps().empty()) return results;  // an empty output takes no time
 
-  Bench bench(manager, request, find_options.operands, workspace, stream);
-  bench.set_expected(baseline);
-  for (std::size_t i = 0; i < results.size(); ++i)
-    measure(bench, executables[i], stream, results[i]);
-  const auto order = [](const FindResult& result) {
-    return std::pair{result.status, result.microseconds};
-  };
-  std::ranges::stable_sort(results, {}, order);
-
-  // The least of many timings is partly luck, so the closest few are timed again.
-  constexpr std::size_t kRetimed = 4;
-  const auto finalists = std::span(results).first(std::min(kRetimed, results.size()));
-  for (FindResult& result : finalists) {
-    if (result.status != Status::kOk || results.size() == 1) continue;
-    const Executable& executable =
-        *std::ranges::find(executables, result.candidate.name, &Executable::name);
-    result.microseconds =
-        (result.microseconds + bench.time_us(executable) + bench.time_us(executable)) / 3;
-  }
-  std::ranges::stable_sort(results, {}, order);
+  std::optional<Bench> bench;
+  Search search{
+      .prepare = [&](std::size_t i) { start_compiling(manager, executables[i], device.arch); },
+      .set_up =
+          [&] {
+            bench.emplace(manager, request, find_options.operands, workspace, stream)
+                .set_expected(baseline);
+          },
+      .check = [&](std::size_t i) { return bench->check(executables[i]); },
+      .time_us = [&](std::size_t i) { return bench->time_us(executables[i]); },
+      .stream = stream};
+  for (const Executable& executable : executables) search.candidates.push_back(executable.name());
+  const std::vector<FindResult> untimed = std::exchange(results, {});
+  for (const Trial& trial : run_search(search))
+    results.push_back(to_result(untimed[trial.index].candidate, trial));
 
   // A winner among the kernels for misaligned pointers says nothing about a plan's own.
   if (find_options.record && request.aligned && results.front().status == Status::kOk) {

@@ -40,6 +40,7 @@ struct GetOptions {
   bool defer = false;  // don't compile now: leave it to the first launch or preload
   // Resolve and load the code afresh. Kernels already handed out stay valid, with the old code.
   bool reload = false;
+  StaticValues with{};  // template arguments and tunables, where the defaults won't do
 };
 
 struct Statistics {
@@ -84,6 +85,8 @@ class KILN_API KernelManager {
   // Looked for in memory, the packs on the pack path, then the disk cache.
   [[nodiscard]] std::optional<TuningRecord> find_tuning(const DeviceInfo& device,
                                                         std::string_view key) const;
+  // Every record, of any device, whose key has the form "FAMILY @ TEXT @ SIZE".
+  [[nodiscard]] std::vector<TuningRecord> list_tuning(std::string_view family) const;
   void store_tuning(const DeviceInfo& device, std::string_view key, std::string_view choice,
                     double microseconds);
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kiln/device.h"
+#include "kiln/static_value.h"
 #include "kiln/types.h"
 
 namespace kiln {
@@ -28,6 +29,7 @@ struct Param {
   std::size_t alignment = 0;  // a promise: the address or value is a multiple of this
   std::vector<int> box;       // tensor maps: the box that the kernel copies, innermost axis first
   int swizzle = 0;            // tensor maps: bytes
+  std::string type_argument;  // the template argument that gives `type`, if one does
   bool operator==(const Param&) const = default;
 };
 
@@ -39,7 +41,17 @@ struct Scratch {
   bool operator==(const Scratch&) const = default;
 };
 
-// An integer that expressions use by name, and the entry and options as ${name}.
+// A type or an integer that the caller chooses. The entry and options use it as ${name}, and
+// expressions use an integer by name.
+struct TemplateParam {
+  std::string name;
+  StaticValue default_value = 0;
+  std::vector<StaticValue> values;  // those that `kiln pack build` compiles; others work too
+  bool operator==(const TemplateParam&) const = default;
+};
+
+// An integer that the tuner chooses. Expressions use it by name, and the entry and options as
+// ${name}.
 struct Tunable {
   std::string name;
   std::vector<std::int64_t> values;
@@ -63,6 +75,10 @@ struct KernelSpec {
   std::vector<std::string> workspaces;  // bytes of each, for a kernel with no signature
   std::vector<Scratch> scratch;
   std::vector<Tunable> tunables;
+  std::vector<TemplateParam> templates;
+  std::vector<std::string> constraints;  // on the tunables, such as "rows * columns <= 1024"
+  std::vector<std::string>
+      problem_size;  // what winners are recorded by; empty: the integer scalars
   bool operator==(const KernelSpec&) const = default;
 };
 
@@ -91,6 +107,11 @@ class KILN_API KernelPack {
   [[nodiscard]] const KernelSpec& spec(std::string_view name) const;
   // The folder or source that it came from, for messages.
   [[nodiscard]] const std::string& origin() const;
+
+  // A pack of the one kernel, with these template arguments and tunables, and the defaults for the
+  // rest. Its name is "NAME[T=f16,tile=32]" unless all are defaults. It shares this pack's
+  // variables.
+  [[nodiscard]] KernelPack specialize(std::string_view name, const StaticValues& values) const;
 
   // Opaque outside the runtime.
   explicit KernelPack(std::shared_ptr<const PackData> data) : data_(std::move(data)) {}

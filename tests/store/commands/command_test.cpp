@@ -22,11 +22,15 @@ class StoreCommands : public testing::Test {
 
   [[nodiscard]] std::string at(const char* name) const { return folder / name; }
 
+  static std::string fake_driver() {
+    return "LD_LIBRARY_PATH=" + sibling("../tests/support").string();
+  }
+
   // On the fake driver, whose kernels do nothing.
   Outcome run(std::vector<std::string> words, std::vector<std::string> settings = {}) {
     words.insert(words.begin(), "run");
     words.insert(words.end(), {"--out-dir", at("out")});
-    settings.push_back("LD_LIBRARY_PATH=" + sibling("../tests/support").string());
+    settings.push_back(fake_driver());
     return kiln(words, settings);
   }
 
@@ -102,6 +106,25 @@ TEST_F(StoreCommands, RunsPrecompiledWorkWithNoCompiler) {
   expect(run(words, {"KILN_NVRTC=off", "KILN_JIT=0", "KILN_PACK_PATH=" + at("p")}), 0,
          "grid 4x1x1");
   EXPECT_EQ(files_in(at("out")), (Files{{"y.npy", content_of(at("y.npy"))}}));
+}
+
+TEST_F(StoreCommands, TakesAKernelFromSourceThroughTuningToAPack) {
+  const std::string source = "examples/tiled.kpack";
+  const std::string x = array("x", DataType::kF16, {30, 40});
+  const std::string weights = array("weights", DataType::kF32, {5, 5});
+  const Outcome tuned = kiln({"tune", source, "filter", x, "height=30", "width=40", "--set",
+                              weights, "--with", "T=f16,rows=4,each=4"},
+                             {fake_driver()});
+  expect(tuned, 0, "Recorded columns=");
+  expect(kiln({"pack", "build", source, "--arch", "sm_90a", "-o", at("p")}), 0, "3 kernels");
+  const std::vector<std::string> bare = {"KILN_JIT=0", "KILN_NVRTC=off", "KILN_CACHE_DIR=off"};
+  expect(run({at("p"), "filter", x, "height=30", "width=40", "--set", weights, "--with", "T=f16"},
+             bare),
+         0, "each=4,rows=4, tuned for size 30x40");
+  expect(run({at("p"), "filter", x, "height=20", "width=40", "--with", "T=f16"}, bare), 0,
+         "the nearest size, 30x40, not for 20x40");
+  expect(run({at("p"), "filter", "x=zeros:4", "height=2", "width=2"}, bare), 0, "not tuned");
+  expect(run({at("p"), "filter", "--with", "T"}), 2, "NAME=VALUE");
 }
 
 TEST_F(StoreCommands, RunRefusesWrongArguments) {

@@ -6,6 +6,7 @@
 #include "base/digest.h"
 #include "formats/npy.h"
 #include "kiln/memory.h"
+#include "kiln/tuner.h"
 #include "store/helpers.h"
 #include "support/gpu.h"
 
@@ -59,6 +60,42 @@ TEST_F(StoreGpu, ABuiltPackRunsWithNoCompiler) {
   std::vector<int> expected(300);
   for (int i = 0; i < 300; ++i) expected[i] = std::clamp(3 * i - 5, 0, 700);
   EXPECT_EQ(tools::read_npy(folder / "out/out.npy").bytes, bytes_of(expected));
+}
+
+TEST_F(StoreGpu, TheTutorialGoesFromSourceThroughTuningToAPack) {
+  const std::string cache = "KILN_CACHE_DIR=" + (folder / "cache").string();
+  const std::string example = sibling("tiled_filter");
+  const Outcome tuned = execute({cache, example, "examples/tiled.kpack", "3000", "4000", "tune"});
+  fmt::print("{}", tuned.output);
+  ASSERT_EQ(tuned.status, 0);
+  EXPECT_THAT(tuned.output, Not(HasSubstr(" 0.00 us")));  // which a dropped candidate has
+  kiln({"pack", "build", "examples/tiled.kpack", "-o", folder / "built"}, cache);
+  const auto deployed = [&](const char* height, const char* width) {
+    const Outcome outcome = execute({"KILN_JIT=0", "KILN_NVRTC=off", "KILN_CACHE_DIR=off", example,
+                                     folder / "built", height, width});
+    fmt::print("{}", outcome.output);
+    EXPECT_THAT(outcome.output, HasSubstr("\n0 wrong pixels, 0 compiles"));
+    return outcome.output;
+  };
+  EXPECT_THAT(tuned.output, HasSubstr(deployed("3000", "4000").substr(0, 45)));
+  EXPECT_THAT(deployed("301", "203"), HasSubstr("the nearest size, 3000x4000"));
+}
+
+TEST_F(StoreGpu, TuningDropsAWrongVariantAndRestoresAnInoutBuffer) {
+  const auto pack = KernelPack::from_source(
+      {.text = "template <int Way> __global__ void twice(int* y) { y[threadIdx.x] *= Way == 3 ? 3 "
+               ": 2; }"},
+      {{.name = "twice",
+        .entry = "twice<${way}>",
+        .params = {{{.name = "y", .type = DataType::kI32, .role = Role::kInout, .count = "2"}}},
+        .grid = {"1"},
+        .block = {"2"},
+        .tunables = {{"way", {1, 2, 3}, 1}}}});
+  const DevicePtr y = upload(bytes_of<int>({5, 6}));
+  const auto trials = tune(manager, pack, "twice", {y}, {.stream = *stream});
+  EXPECT_EQ(trials.at(1).status, Trial::Status::kOk) << trials[1].message;
+  EXPECT_EQ(trials.at(2).message, "y[0] is 15, but the default gives 10");
+  EXPECT_EQ(download(y, 8), bytes_of<int>({5, 6}));
 }
 
 TEST_F(StoreGpu, AFatbinRuns) {
