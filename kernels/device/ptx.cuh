@@ -34,6 +34,9 @@ KILN_INLINE void follow_previous_kernel() {
 #endif
 }
 
+KILN_INLINE void prefetch_to_l1(const void* pointer) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer));
+}
 KILN_INLINE void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }

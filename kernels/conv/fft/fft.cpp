@@ -82,7 +82,9 @@ std::optional<Steps> build(Config config, const Request& request) {
 }
 
 double estimate_us(const Request& request, const Config& config) {
-  constexpr double kStartUs = 6, kUsPerPoint = 3.3e-4;  // for one transform, on one SM
+  constexpr double kStartUs = 5;
+  // For one transform on one SM. More CTAs on it hide more latency.
+  const double us_per_point = 5.2e-4 - 0.9e-4 * config.resident();
   const auto waves = [&](i64 ctas) {
     return std::ceil(static_cast<double>(ctas) / request.device.sm_count);
   };
@@ -90,7 +92,7 @@ double estimate_us(const Request& request, const Config& config) {
                             waves(line_channels(request.shape) * config.partitions);
   const double memory =
       line_memory_us(request) + static_cast<double>(workspace(request, config)) / 1.3e6;
-  return kStartUs + std::hypot(transforms * config.size() * kUsPerPoint, memory);
+  return kStartUs + std::hypot(transforms * config.size() * us_per_point, memory);
 }
 
 std::vector<Variant> variants(const Request& request) {

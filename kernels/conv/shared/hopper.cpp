@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMaxStages = 16;
 constexpr int kLeastStages = 3;
+constexpr int kStreamingStages = 2;    // of a second filter, which loads behind the epilogue
 constexpr int kReservedShared = 1024;  // the driver's, for each CTA
 
 // The packed store unrolls the activation over every accumulator.
@@ -34,12 +35,10 @@ int spare_registers(const Request& request, int blocks) {
 // A small second filter stays in shared memory. A larger one streams, which consumers that take
 // turns can't share.
 int second_stages(const Request& request, const Tiling& tiling) {
-  constexpr int kMostKeptBytes = 48 << 10, kStreamingStages = 2;
+  constexpr int kMostKeptBytes = 48 << 10;
   const int steps = second_steps(request, tiling);
   if (i64{steps} * tiling.second_stage_bytes() <= kMostKeptBytes) return steps;
-  return tiling.pingpong ? 0
-                         : std::min(steps, std::max(kStreamingStages,
-                                                    kMostKeptBytes / tiling.second_stage_bytes()));
+  return tiling.pingpong ? 0 : std::min(steps, kStreamingStages);
 }
 
 void add_clusters(std::vector<Tiling>& tilings, Tiling tiling, const Request& request) {

@@ -12,6 +12,7 @@ constexpr double kArrivingBytes = 68;
 constexpr double kL2Bytes = 42;  // with every SM loading
 constexpr double kClusterBytes = 10;
 constexpr double kLoadLatency = 1600;
+constexpr double kSecondProductLatency = 600;
 constexpr double kClocksPerStoredColumn = 6;
 constexpr double kDramBytesPerUs = 2.75e6;
 constexpr double kStartUs = 1.4;
@@ -73,7 +74,7 @@ double estimate_us(const Request& request, const Tiling& tiling, const Work& wor
     const double streamed =
         tiling.second_stages < steps_after ? tiling.second_stage_bytes() / kL2Bytes : 0;
     loop += steps_after * std::max(4.0 * tiling.tile_blocks() * tiling.columns / 2, streamed);
-    end *= 1 + ceil_div(request.second->shape.k, tiling.rows());
+    end += (end + kSecondProductLatency) * ceil_div(request.second->shape.k, tiling.rows());
   }
   double next_tile =
       tiling.pingpong || two_ctas ? overlapped<3>({loop, (loop + end) / 2}) : loop + end;

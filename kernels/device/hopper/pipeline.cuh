@@ -144,7 +144,7 @@ class Pipeline {
                                           schedule_.rank());
     Accumulators<kTiling.blocks, kTiling.columns> sums;
     follow_previous_kernel();
-    if constexpr (kIsPair<Layer>) second_.prepare(consumer);
+    if constexpr (kIsPair<Layer>) second_.prepare(consumer, last_params_.common);
     int turn = 0;
 #pragma unroll 1
     for (u32 item = schedule_.first(); schedule_.has(item); item = schedule_.after(item), ++turn) {

@@ -53,7 +53,17 @@ class SecondProduct {
   }
 
   // Once, before a consumer's first tile.
-  KILN_INLINE void prepare(int consumer) {
+  KILN_INLINE void prepare(int consumer, const device::Params& last) {
+    // The second product is too short to hide a trip to the L2 for its bias.
+    using Element = typename Last::ChannelVector;
+    constexpr int kPerSector = 32 / sizeof(Element);
+    for (int k = threadIdx.x % kWarpgroup * kPerSector; k < Last::kShape.k;
+         k += kWarpgroup * kPerSector) {
+      if constexpr (Last::kEpilogue.bias)
+        prefetch_to_l1(static_cast<const Element*>(last.bias) + k);
+      if constexpr (Last::kEpilogue.scale)
+        prefetch_to_l1(static_cast<const Element*>(last.scale) + k);
+    }
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       terms_[i / 2][i % 2] =

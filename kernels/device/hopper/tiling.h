@@ -47,9 +47,11 @@ struct Tiling {
   [[nodiscard]] KILN_CONSTEXPR int even_registers() const {
     return 512 / ceil_div((4 * consumers + producers) * resident, 4) / 8 * 8;
   }
-  // Whether the producers, as a whole warpgroup, hand registers to the consumers.
+  // Whether the producers, as a whole warpgroup, hand registers to the consumers. That costs
+  // nothing, so it starts well before they run short.
   [[nodiscard]] KILN_CONSTEXPR bool rebalances() const {
-    return resident == 1 && consumers > 1 && accumulators() + spare_registers > even_registers();
+    return resident == 1 && consumers > 1 &&
+           accumulators() + spare_registers + 24 > even_registers();
   }
   [[nodiscard]] KILN_CONSTEXPR int consumer_registers() const {
     if (!rebalances()) return smaller(even_registers(), 255);
