@@ -25,14 +25,16 @@ include(cmake/KilnAddPack.cmake)
 
 add_subdirectory(runtime)
 add_subdirectory(kernels)
+add_subdirectory(bindings/c)
 
 # What users link.
 add_library(kiln SHARED)
 add_library(kiln::kiln ALIAS kiln)
-target_link_libraries(kiln PRIVATE kiln_runtime kiln_kernels)
+target_link_libraries(kiln PRIVATE kiln_runtime kiln_kernels kiln_c)
 target_compile_features(kiln PUBLIC cxx_std_20)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include>
-                                       $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>)
+                                       $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>
+                                       $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/bindings/c/include>)
 # nodelete: the driver calls back into the library when a captured graph is destroyed.
 target_link_options(kiln PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
                                  LINKER:-Bsymbolic-functions LINKER:-z,nodelete)

@@ -5,7 +5,7 @@ install(TARGETS kiln EXPORT kiln INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR
 if(TARGET kiln_cli)
   install(TARGETS kiln_cli EXPORT kiln)
 endif()
-install(DIRECTORY runtime/include/ kernels/include/ TYPE INCLUDE)
+install(DIRECTORY runtime/include/ kernels/include/ bindings/c/include/ TYPE INCLUDE)
 install(EXPORT kiln NAMESPACE kiln:: FILE kilnTargets.cmake DESTINATION ${package_dir})
 
 write_basic_package_version_file(kilnConfigVersion.cmake COMPATIBILITY SameMajorVersion)

@@ -1,3 +1,12 @@
+kiln_add_test(c_test SOURCES c_test.cpp LIBRARIES kiln_c kiln_fake_driver)
+
+find_package(Python3 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME CInterface.SymbolsAndLayoutsAreThoseOnRecord
+           COMMAND ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/abi.py $<TARGET_FILE:kiln>
+                   ${CMAKE_CXX_COMPILER})
+endif()
+
 if(KILN_BUILD_PYTHON)
   add_library(kiln_probe MODULE probe.cpp)
   kiln_configure_target(kiln_probe)

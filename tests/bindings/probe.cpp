@@ -39,4 +39,9 @@ KILN_API std::uint64_t driver_calls(const char* function) { return kiln::fake::c
 
 KILN_API kiln::Stream new_stream() { return (new kiln::OwnedStream)->get(); }
 
+// The tuner copies to and from its arguments, so they must be the driver's own allocations.
+KILN_API std::uint64_t allocate(std::size_t bytes) {
+  return (new kiln::DeviceBuffer(bytes))->get().address();
+}
+
 }  // extern "C"

@@ -21,6 +21,8 @@ kiln/bin/kiln --version
 built/embedded
 built/examples/convolution | tee by_cmake
 grep -q '^wgrad: ' by_cmake
+built/examples/graph_executor examples/softmax.kpack
+built/examples/from_c
 
 PKG_CONFIG_PATH=$(dirname "$(find "$scratch/kiln" -name kiln.pc)")
 export PKG_CONFIG_PATH

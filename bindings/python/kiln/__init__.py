@@ -31,6 +31,9 @@ from kiln._records import (
     Library,
     Resources,
     Statistics,
+    Trial,
+    Tuned,
+    Variable,
 )
 
 __all__ = [
@@ -47,6 +50,9 @@ __all__ = [
     "Resources",
     "Statistics",
     "TensorMap",
+    "Trial",
+    "Tuned",
+    "Variable",
     "__version__",
     "compile",
     "compiler_info",
@@ -95,6 +101,12 @@ def compile(
     return (manager or default_manager()).get(pack, name)
 
 
-def load(path: str | os.PathLike[str], name: str, *, manager: Manager | None = None) -> Kernel:
-    """The kernel `name` of the pack at `path`."""
-    return (manager or default_manager()).get(Pack.open(path), name)
+def load(
+    path: str | os.PathLike[str],
+    name: str,
+    values: Mapping[str, object] | None = None,
+    *,
+    manager: Manager | None = None,
+) -> Kernel:
+    """The kernel `name` of the pack at `path`, with `values` for its templates and tunables."""
+    return (manager or default_manager()).get(Pack.open(path), name, values)

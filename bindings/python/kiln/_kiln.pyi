@@ -1,13 +1,25 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypeAlias, final
 
-from kiln._records import Candidate, Compiled, DeviceInfo, Found, Library, Resources, Statistics
+from kiln._records import (
+    Candidate,
+    Compiled,
+    DeviceInfo,
+    Found,
+    Library,
+    Resources,
+    Statistics,
+    Trial,
+    Tuned,
+    Variable,
+)
 from kiln.conv import Options, Problem, Scalars, Window
 
 _Path: TypeAlias = str | PathLike[str]
 _Sizes: TypeAlias = int | Sequence[int]
 _Kernels: TypeAlias = Sequence[str | Mapping[str, Any]]
+_Values: TypeAlias = Mapping[str, object]
 # A handle, or a stream of PyTorch, CuPy or the __cuda_stream__ protocol.
 _Stream: TypeAlias = object
 
@@ -38,6 +50,7 @@ class Pack:
     def from_image(image: bytes, kernels: _Kernels) -> Pack: ...
     @staticmethod
     def from_memory(files: Mapping[str, bytes]) -> Pack: ...
+    def specialize(self, name: str, values: _Values) -> Pack: ...
     @property
     def names(self) -> list[str]: ...
     @property
@@ -99,6 +112,9 @@ class Kernel:
     ) -> list[int]: ...
     def preload(self, stream: _Stream = None) -> None: ...
     def resources(self, stream: _Stream = None) -> Resources: ...
+    def write_variable(self, name: str, data: object, stream: _Stream = None) -> None: ...
+    def read_variable(self, name: str, stream: _Stream = None) -> bytes: ...
+    def variables(self, stream: _Stream = None) -> dict[str, Variable]: ...
     @property
     def name(self) -> str: ...
     @property
@@ -122,9 +138,35 @@ class Manager:
         compile_threads: int = 0,
     ) -> None: ...
     def get(
-        self, pack: Pack, name: str, *, defer: bool = False, reload: bool = False
+        self,
+        pack: Pack,
+        name: str,
+        values: _Values | None = None,
+        *,
+        defer: bool = False,
+        reload: bool = False,
     ) -> Kernel: ...
     def compile(self, pack: Pack, name: str, arch: str) -> Compiled: ...
+    def tune(
+        self,
+        pack: Pack,
+        name: str,
+        *args: object,
+        values: _Values | None = None,
+        budget_seconds: float = ...,
+        tolerance: float | None = None,
+        record: bool = True,
+        progress: Callable[[int, int], object] | None = None,
+        stream: _Stream = None,
+    ) -> list[Trial]: ...
+    def choose(
+        self,
+        pack: Pack,
+        name: str,
+        *args: object,
+        values: _Values | None = None,
+        stream: _Stream = None,
+    ) -> Tuned: ...
     def preload(self, pack: Pack, stream: _Stream = None) -> None: ...
     def trim(self, keep: int | None = None, stream: _Stream = None) -> int: ...
     def export_pack(self, folder: _Path) -> None: ...

@@ -4,11 +4,41 @@ import json
 import operator
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 from kiln._records import InvalidArgument
 
-_POINTER = re.compile(r"(?:(?P<role>\w+)\s+)?(?P<type>\w+)\s*\*\s*(?:\[(?P<count>.+)\])?")
+_POINTER = re.compile(r"(?:(?P<role>\w+)\s+)?(?P<type>[\w${}]+)\s*\*\s*(?:\[(?P<count>.+)\])?")
+
+
+_DTYPE = re.compile(r"(bfloat|float|u?int)(\d+)")
+
+
+def _static_value(value: object) -> int | str:
+    """An integer, or a type's name. A dtype of NumPy, CuPy or PyTorch stands for its name."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, SupportsIndex) and not isinstance(value, type):
+        return int(value)
+    name = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
+    if match := _DTYPE.fullmatch(name):
+        return ("bf" if match[1] == "bfloat" else match[1][0]) + match[2]
+    if name.rstrip("_") == "bool":
+        return "bool"
+    raise TypeError(f"a template argument is an integer, a dtype or a type's name, not {value!r}")
+
+
+def spell_values(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(_static_value(value)) for name, value in values.items()}
+
+
+def _choices(name: str, given: object) -> dict[str, Any]:
+    """Expands one value, or a list whose first is the default."""
+    listed = given if isinstance(given, list | tuple | range) else [given]
+    values = [_static_value(value) for value in listed]
+    if not values:
+        raise InvalidArgument(f"'{name}' needs at least one value")
+    return {"name": name, "values": values, "default": values[0]}
 
 
 def _param(name: str, form: str | Mapping[str, Any]) -> dict[str, Any]:
@@ -29,9 +59,10 @@ def _kernel(description: str | Mapping[str, Any]) -> dict[str, Any]:
     )
     if code := kernel.keys() & {"source", "images", "options", "include_dirs"}:
         raise InvalidArgument(f"{', '.join(sorted(code))} belongs to the pack, not to one kernel")
-    if isinstance(kernel.get("params"), Mapping):
-        kernel["params"] = [_param(*item) for item in kernel["params"].items()]
-    for axes in kernel.keys() & {"grid", "block", "cluster"}:
+    for key, expand in (("params", _param), ("templates", _choices), ("tunables", _choices)):
+        if isinstance(kernel.get(key), Mapping):
+            kernel[key] = [expand(*item) for item in kernel[key].items()]
+    for axes in kernel.keys() & {"grid", "block", "cluster", "constraints", "problem_size"}:
         if not isinstance(kernel[axes], list | tuple):
             kernel[axes] = [kernel[axes]]
     return {**kernel, "source": "outline.cu"}

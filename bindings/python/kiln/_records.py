@@ -1,6 +1,9 @@
 """The exceptions and plain results that the extension makes."""
 
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from kiln._kiln import Kernel
 
 
 class Error(RuntimeError):
@@ -72,6 +75,26 @@ class Statistics(NamedTuple):
     compile_seconds: float
     kernels: int
     modules: int
+
+
+class Variable(NamedTuple):
+    address: int
+    size: int
+    constant: bool
+
+
+class Trial(NamedTuple):
+    tunables: dict[str, int]
+    status: Literal["ok", "wrong_result", "failed", "not_tried"]
+    message: str
+    microseconds: float
+
+
+class Tuned(NamedTuple):
+    kernel: "Kernel"
+    tunables: dict[str, int]
+    match: Literal["exact", "nearest", "default"]
+    description: str
 
 
 class Candidate(NamedTuple):

@@ -85,6 +85,13 @@ std::optional<Value> load_number(char code, const std::string& bytes) {
 
 }  // namespace
 
+KernelSpec without_pointers(const KernelSpec& spec) {
+  KernelSpec scalars{.params = spec.params};
+  if (scalars.params)
+    std::erase_if(*scalars.params, [](const Param& param) { return param.kind == Kind::kPointer; });
+  return scalars;
+}
+
 Arguments::Arguments(const KernelSpec& spec, const nb::args& arguments, nb::handle stream)
     : arrays_(stream) {
   values_.reserve(arguments.size());

@@ -13,6 +13,8 @@ namespace kiln::python {
 class Arguments {
  public:
   Arguments(const KernelSpec& spec, const nb::args& arguments, nb::handle stream);
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
 
   [[nodiscard]] const std::vector<Value>& values() const { return values_; }
   // Those that aren't pointers, from which the geometry follows.
@@ -27,5 +29,8 @@ class Arguments {
   std::vector<Value> values_;
   std::forward_list<std::string> bytes_;  // what values_ points into
 };
+
+// The signature of the scalars alone.
+KernelSpec without_pointers(const KernelSpec& spec);
 
 }  // namespace kiln::python

@@ -67,6 +67,16 @@ Stream to_stream(nb::handle stream) {
   return reinterpret_cast<Stream>(number == 1 ? 0 : number);
 }
 
+StaticValues to_static_values(nb::handle values) {
+  StaticValues result;
+  if (values.is_none()) return result;
+  const nb::object spelt = nb::module_::import_("kiln._manifest").attr("spell_values")(values);
+  for (const auto& [name, text] : nb::cast<std::map<std::string, std::string>>(spelt)) {
+    result.emplace(name, text);
+  }
+  return result;
+}
+
 DeviceInfo to_device(nb::handle device) {
   if (nb::isinstance<nb::str>(device)) return DeviceInfo::named(nb::cast<std::string_view>(device));
   int ordinal = 0;

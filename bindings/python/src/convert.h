@@ -33,6 +33,8 @@ Dim3 to_dim3(nb::handle value, std::string_view what);
 DataType to_type(nb::handle name);
 // None, a handle as an integer, or a stream of PyTorch, CuPy or the __cuda_stream__ protocol.
 Stream to_stream(nb::handle stream);
+// None, or a mapping of names to integers, types' names, or the dtypes of NumPy and PyTorch.
+StaticValues to_static_values(nb::handle values);
 // A device's ordinal or a card's name.
 DeviceInfo to_device(nb::handle device);
 // The manager given, or the process's own for None.

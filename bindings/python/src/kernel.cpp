@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "arguments.h"
+#include "kiln/memory.h"
 
 namespace kiln::python {
 namespace {
@@ -54,8 +55,6 @@ class BoundLaunch {
         stream_owner_(nb::borrow(stream)),
         arguments_(kernel_->spec(), objects, stream),
         geometry_(geometry_of(*kernel_, arguments_, given, arguments_.arrays().stream())) {}
-  BoundLaunch(const BoundLaunch&) = delete;
-  BoundLaunch& operator=(const BoundLaunch&) = delete;
 
   void launch(nb::handle given) const {
     Stream stream = given.is_none() ? arguments_.arrays().current_stream() : to_stream(given);
@@ -76,12 +75,7 @@ BoundLaunch* bind(std::shared_ptr<Kernel> kernel, const nb::args& objects, nb::h
 
 std::vector<std::size_t> workspace_sizes(const Kernel& kernel, const nb::args& scalars,
                                          nb::handle grid, nb::handle given_stream) {
-  KernelSpec spec{.params = kernel.spec().params};
-  if (spec.params) {
-    std::erase_if(*spec.params,
-                  [](const Param& param) { return param.kind == Param::Kind::kPointer; });
-  }
-  const Arguments arguments(spec, scalars, given_stream);
+  const Arguments arguments(without_pointers(kernel.spec()), scalars, given_stream);
   Stream stream = arguments.arrays().stream();
   if (grid.is_none()) return kernel.workspace_sizes(arguments.values(), stream);
   return kernel.workspace_sizes(
@@ -99,6 +93,38 @@ nb::object resources(const Kernel& kernel, nb::handle given) {
   return record("Resources", registers, local, shared, threads);
 }
 
+// With no stream given, later launches may be on any, so the write is waited for.
+void write_variable(const Kernel& kernel, std::string_view name, nb::handle data,
+                    nb::handle given) {
+  if (PyObject_CheckBuffer(data.ptr()) == 0) {
+    refuse_type("data", "bytes, a NumPy array or scalar, or a ctypes object", data);
+  }
+  const nb::bytes bytes(nb::handle(&PyMemoryView_Type)(data).attr("tobytes")());
+  without_gil([&, content = std::span(bytes.c_str(), bytes.size()), stream = to_stream(given),
+               wait = given.is_none()] {
+    kernel.write_variable(name, content.data(), content.size(), stream);
+    if (wait) synchronize(stream);
+  });
+}
+
+nb::bytes read_variable(const Kernel& kernel, std::string_view name, nb::handle given) {
+  std::string bytes;
+  without_gil([&, stream = to_stream(given)] {
+    bytes.resize(kernel.variable(name, stream).size);
+    kernel.read_variable(name, bytes.data(), bytes.size(), stream);
+  });
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+nb::dict variables(const Kernel& kernel, nb::handle given) {
+  nb::dict result;
+  for (const auto& [name, address, size, constant] :
+       without_gil([&, stream = to_stream(given)] { return kernel.variables(stream); })) {
+    result[name.c_str()] = record("Variable", address.address(), size, constant);
+  }
+  return result;
+}
+
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
@@ -114,6 +140,9 @@ void bind_kernels(nb::module_& module) {
       .def("workspace_sizes", workspace_sizes, "scalars"_a, "grid"_a = none, "stream"_a = none)
       .def("preload", preload, "stream"_a = none)
       .def("resources", resources, "stream"_a = none)
+      .def("write_variable", write_variable, "name"_a, "data"_a, "stream"_a = none)
+      .def("read_variable", read_variable, "name"_a, "stream"_a = none)
+      .def("variables", variables, "stream"_a = none)
       .def_prop_ro("name", &Kernel::name)
       .def_prop_ro("pack", &Kernel::pack, nb::rv_policy::copy)
       .def("__repr__", [](const Kernel& kernel) {

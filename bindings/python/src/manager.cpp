@@ -1,4 +1,5 @@
-#include "convert.h"
+#include "arguments.h"
+#include "kiln/tuner.h"
 
 namespace kiln::python {
 namespace {
@@ -32,8 +33,9 @@ void construct(KernelManager* self, int device, nb::handle debug, std::optional<
 }
 
 std::shared_ptr<Kernel> get(KernelManager& manager, const KernelPack& pack, std::string_view name,
-                            bool defer, bool reload) {
-  return without_gil([&] { return manager.get(pack, name, {.defer = defer, .reload = reload}); });
+                            nb::handle values, bool defer, bool reload) {
+  const GetOptions options{.defer = defer, .reload = reload, .with = to_static_values(values)};
+  return without_gil([&] { return manager.get(pack, name, options); });
 }
 
 nb::object compile(KernelManager& manager, const KernelPack& pack, std::string_view name,
@@ -62,6 +64,65 @@ nb::object statistics(const KernelManager& manager) {
                 now.loads, now.unloads, now.compile_seconds, now.kernels, now.modules);
 }
 
+Arguments tuning_arguments(const KernelPack& pack, std::string_view name, const StaticValues& with,
+                           const nb::args& objects, nb::handle stream) {
+  const KernelPack variant = pack.specialize(name, with);
+  const KernelSpec& spec = variant.spec(variant.names()[0]);
+  const bool has_pointers = !spec.params || objects.size() >= spec.params->size();
+  return {has_pointers ? spec : without_pointers(spec), objects, stream};
+}
+
+// Between candidates, so that Ctrl-C ends a search.
+std::function<void(std::size_t, std::size_t)> reporter(nb::handle progress) {
+  return [progress](std::size_t done, std::size_t total) {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (!progress.is_none()) progress(done, total);
+  };
+}
+
+nb::dict to_dict(const StaticValues& tunables) {
+  nb::dict result;
+  for (const auto& [name, value] : tunables) result[name.c_str()] = value.integer();
+  return result;
+}
+
+nb::list run_tuner(KernelManager& manager, const KernelPack& pack, std::string_view name,
+                   const nb::args& objects, nb::handle values, double budget,
+                   std::optional<double> tolerance, bool remember, nb::handle progress,
+                   nb::handle stream) {
+  const StaticValues with = to_static_values(values);
+  const Arguments arguments = tuning_arguments(pack, name, with, objects, stream);
+  const TuneOptions options{.with = with,
+                            .stream = arguments.arrays().stream(),
+                            .budget_seconds = budget,
+                            .tolerance = tolerance,
+                            .record = remember,
+                            .progress = reporter(progress)};
+  constexpr std::array kStatuses = {"ok", "wrong_result", "failed", "not_tried"};
+  nb::list result;
+  for (const Trial& trial :
+       without_gil([&] { return tune(manager, pack, name, arguments.values(), options); })) {
+    result.append(record("Trial", to_dict(parse_static_values(trial.name)),
+                         kStatuses.at(static_cast<std::size_t>(trial.status)), trial.message,
+                         trial.microseconds));
+  }
+  return result;
+}
+
+nb::object choose_tuned(KernelManager& manager, const KernelPack& pack, std::string_view name,
+                        const nb::args& objects, nb::handle values, nb::handle stream) {
+  const StaticValues with = to_static_values(values);
+  const Arguments arguments = tuning_arguments(pack, name, with, objects, stream);
+  const TuneOptions options{
+      .with = with, .stream = arguments.arrays().stream(), .progress = reporter(nb::none())};
+  const TunedKernel tuned =
+      without_gil([&] { return choose(manager, pack, name, arguments.values(), options); });
+  constexpr std::array kMatches = {"exact", "nearest", "default"};
+  return record("Tuned", tuned.kernel, to_dict(tuned.tunables),
+                kMatches.at(static_cast<std::size_t>(tuned.match)), tuned.description);
+}
+
 }  // namespace
 
 void bind_manager(nb::module_& module) {
@@ -71,8 +132,14 @@ void bind_manager(nb::module_& module) {
            "cache_dir"_a = none, "cache_max"_a = none, "pack_path"_a = none, "jit"_a = none,
            "tune"_a = none, "dump_dir"_a = none, "dump_max"_a = none, "max_modules"_a = none,
            "nvtx"_a = none, "compile_threads"_a = 0)
-      .def("get", get, "pack"_a, "name"_a, nb::kw_only(), "defer"_a = false, "reload"_a = false)
+      .def("get", get, "pack"_a, "name"_a, "values"_a = none, nb::kw_only(), "defer"_a = false,
+           "reload"_a = false)
       .def("compile", compile, "pack"_a, "name"_a, "arch"_a)
+      .def("tune", run_tuner, "pack"_a, "name"_a, "args"_a, "values"_a = none,
+           "budget_seconds"_a = TuneOptions{}.budget_seconds, "tolerance"_a = none,
+           "record"_a = true, "progress"_a = none, "stream"_a = none)
+      .def("choose", choose_tuned, "pack"_a, "name"_a, "args"_a, "values"_a = none,
+           "stream"_a = none)
       .def("preload", preload, "pack"_a, "stream"_a = none)
       .def("trim", trim, "keep"_a = none, "stream"_a = none)
       .def("export_pack", &KernelManager::export_pack, "folder"_a, WithoutGil())

@@ -35,6 +35,10 @@ KernelPack from_memory(const std::map<std::string, nb::bytes>& contents) {
   return KernelPack::from_memory(std::move(files));
 }
 
+KernelPack specialize(const KernelPack& pack, std::string_view name, nb::handle values) {
+  return pack.specialize(name, to_static_values(values));
+}
+
 }  // namespace
 
 void bind_packs(nb::module_& module) {
@@ -45,6 +49,7 @@ void bind_packs(nb::module_& module) {
                   "include_dirs"_a = nb::tuple())
       .def_static("from_image", from_image, "image"_a, "kernels"_a)
       .def_static("from_memory", from_memory, "files"_a)
+      .def("specialize", specialize, "name"_a, "values"_a)
       .def_prop_ro("names", &KernelPack::names)
       .def_prop_ro("origin", &KernelPack::origin)
       .def("__repr__",

@@ -106,7 +106,7 @@ def accelerate(model: Model) -> Model:
     Input that isn't on a CUDA device, or is complex, still goes to PyTorch.
     """
     for module in model.modules():
-        kind: type = type(module)
+        kind: Any = type(module)
         if not issubclass(kind, tuple(_CLASSES)) or issubclass(kind, _OnKiln):
             continue
         if parametrize.is_parametrized(module):

@@ -103,3 +103,33 @@ def test_a_plan_found_by_timing(library):
     workspace = library.put(np.empty(plan.workspace_size(), np.uint8))
     plan.execute(**operands, workspace=workspace, scalars=conv.Scalars(alpha=2, beta=1))
     np.testing.assert_array_equal(library.get(operands["y"]), 2 * expected + 1)
+
+
+def test_a_tuned_template_with_a_constant_table(library):
+    source = """
+    __constant__ int table[4];
+    template <class T, int Tile>
+    __global__ void add(T* x, int n) {
+      const int i = blockIdx.x * Tile + threadIdx.x;
+      if (i < n) x[i] += table[i % 4] + (Tile == 64);
+    }"""
+    description = {
+        "name": "add",
+        "entry": "add<${T}, ${tile}>",
+        "templates": {"T": "f32"},
+        "tunables": {"tile": [32, 64, 256]},
+        "params": {"x": "${T}*[n]", "n": "i32"},
+        "grid": "cdiv(n, tile)",
+        "block": "tile",
+    }
+    pack, manager = kiln.Pack.from_source(source, [description]), kiln.default_manager()
+    start, table = integers(4000, dtype=np.int64), np.array([5, 6, 7, 8], np.int32)
+    x = library.put(start)
+    values = {"T": x.dtype}
+    manager.get(pack, "add", values).write_variable("table", table)
+    trials = manager.tune(pack, "add", x, 4000, values=values)
+    assert [trial.status for trial in trials] == ["ok", "ok", "wrong_result"]
+    tuned = manager.choose(pack, "add", 4000, values=values)
+    assert (tuned.match, tuned.tunables) == ("exact", trials[0].tunables)
+    tuned.kernel(x, 4000)
+    np.testing.assert_array_equal(library.get(x), start + np.tile(table, 1000))

@@ -9,7 +9,7 @@ import numpy as np
 probe = ctypes.CDLL(os.environ["KILN_PROBE"])
 probe.last_launch.restype = ctypes.c_char_p
 probe.driver_calls.restype = ctypes.c_uint64
-probe.new_stream.restype = ctypes.c_uint64
+probe.allocate.restype = probe.new_stream.restype = ctypes.c_uint64
 
 
 def last_launch():
@@ -24,8 +24,9 @@ def launch_count():
 
 def aligned(shape, dtype=np.float32):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 256, np.uint8)
-    return memory[-memory.ctypes.data % 256 :][:size].view(dtype).reshape(shape)
+    memory = (ctypes.c_char * size).from_address(probe.allocate(size))
+    ctypes.memset(memory, 0, size)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 class Interface:

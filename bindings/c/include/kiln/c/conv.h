@@ -1,0 +1,190 @@
+/* Part of kiln.h: convolution plans and find. The fields mean what they do in kiln/conv.h. */
+#ifndef KILN_C_CONV_H
+#define KILN_C_CONV_H
+
+#include "kiln/c/runtime.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct kiln_conv_plan kiln_conv_plan;
+typedef struct kiln_conv_results kiln_conv_results;
+
+/* Problems */
+
+enum {
+  KILN_CONV_FORWARD,
+  KILN_CONV_BACKWARD_DATA,
+  KILN_CONV_BACKWARD_FILTER,
+  KILN_CONV_BACKWARD_BIAS
+};
+enum { KILN_CHANNELS_FIRST, KILN_CHANNELS_LAST, KILN_STRIDED };
+enum {
+  KILN_IDENTITY,
+  KILN_RELU,
+  KILN_CLIPPED_RELU,
+  KILN_LEAKY_RELU,
+  KILN_ELU,
+  KILN_SIGMOID,
+  KILN_TANH,
+  KILN_GELU,
+  KILN_SILU,
+  KILN_EXPRESSION
+};
+
+/* Axes are (N, C, spatial...) or (K, C / groups, filter...) whatever the layout. */
+typedef struct kiln_tensor {
+  kiln_type type;
+  int16_t rank; /* 0: there is no such tensor */
+  int16_t layout;
+  int64_t shape[5];
+  int64_t strides[5]; /* in elements; only for KILN_STRIDED */
+} kiln_tensor;
+
+/* A value for each spatial axis, outermost first. Stride, dilation and groups are 1 by default. */
+typedef struct kiln_conv_window {
+  size_t size;
+  int64_t stride[3];
+  int64_t pad_low[3];
+  int64_t pad_high[3];
+  int64_t dilation[3];
+  int64_t groups;
+  int64_t flip;
+} kiln_conv_window;
+
+typedef struct kiln_conv_epilogue {
+  size_t size;
+  int32_t bias;
+  int32_t scale;
+  kiln_type vector_type; /* of bias and scale; the output's by default */
+  int32_t activation;
+  int64_t nan_to_zero;
+  const char* expression;
+  kiln_tensor residual;
+} kiln_conv_epilogue;
+
+typedef struct kiln_conv_problem {
+  size_t size;
+  int32_t pass;
+  int32_t allow_tf32;
+  kiln_tensor x;
+  kiln_tensor w;
+  kiln_tensor y;
+  const kiln_conv_window* window;
+  const kiln_conv_epilogue* epilogue;
+  /* A second forward convolution, of y. Its w, y, window and epilogue are read. */
+  const struct kiln_conv_problem* second;
+} kiln_conv_problem;
+
+/* These set the type, rank and shape of their last argument, and keep its layout. */
+KILN_C_API kiln_status kiln_conv_output_shape(const kiln_tensor* x, const kiln_tensor* w,
+                                              const kiln_conv_window* window, kiln_tensor* y);
+KILN_C_API kiln_status kiln_conv_transposed_shape(const kiln_tensor* y, const kiln_tensor* w,
+                                                  const kiln_conv_window* window,
+                                                  const int64_t* output_padding, kiln_tensor* x);
+
+/* Plans */
+
+typedef struct kiln_conv_options {
+  size_t size;
+  const size_t* workspace_limit;
+  int32_t deterministic;
+  int32_t contain_nan;
+  kiln_switch tune;
+  int32_t runtime_shapes;
+  const char* algorithm;
+  const char* device; /* a card's name, such as "h100": planning then needs no GPU */
+  kiln_stream stream; /* where the plan is about to run */
+} kiln_conv_options;
+
+/* Null stands for each one's default. */
+typedef struct kiln_conv_scalars {
+  size_t size;
+  const double* alpha;
+  const double* beta;
+  const double* gamma;
+  const double* coefficient;
+} kiln_conv_scalars;
+
+/* The activations of one execution, where they aren't the plan's own. */
+typedef struct kiln_conv_sizes {
+  size_t size;
+  kiln_tensor x;
+  kiln_tensor y;
+  kiln_tensor residual;
+} kiln_conv_sizes;
+
+/* A gradient goes by the name of the tensor that it is the gradient of. */
+typedef struct kiln_conv_operands {
+  size_t size;
+  kiln_address x, w, y, bias, scale, residual;
+  kiln_address w1, bias1, scale1, residual1; /* of the second convolution */
+  kiln_address workspace;
+  size_t workspace_bytes;
+  const kiln_conv_scalars* scalars;
+  const kiln_conv_scalars* second_scalars;
+  const kiln_conv_sizes* sizes;
+} kiln_conv_operands;
+
+KILN_C_API kiln_status kiln_conv_plan_create(kiln_manager* manager,
+                                             const kiln_conv_problem* problem,
+                                             const kiln_conv_options* options,
+                                             kiln_conv_plan** plan);
+KILN_C_API void kiln_conv_plan_destroy(kiln_conv_plan* plan);
+/* Null sizes are the plan's own. */
+KILN_C_API kiln_status kiln_conv_plan_workspace_size(const kiln_conv_plan* plan,
+                                                     const kiln_conv_sizes* sizes, size_t* bytes);
+KILN_C_API kiln_status kiln_conv_plan_preload(const kiln_conv_plan* plan, kiln_stream stream);
+KILN_C_API kiln_status kiln_conv_plan_execute(const kiln_conv_plan* plan,
+                                              const kiln_conv_operands* operands,
+                                              kiln_stream stream);
+/* In the form that kiln_conv_options.algorithm takes. */
+KILN_C_API const char* kiln_conv_plan_name(const kiln_conv_plan* plan);
+KILN_C_API kiln_status kiln_conv_plan_describe(const kiln_conv_plan* plan, const char** text);
+
+/* Choosing an algorithm */
+
+typedef struct kiln_conv_find_options {
+  size_t size;
+  size_t max_candidates; /* how many are timed: 24 by default, SIZE_MAX for all */
+  /* Only the inputs are read and the workspace written. With none, find makes its own. */
+  const kiln_conv_operands* operands;
+  int64_t forget; /* don't record the winner for later plans */
+} kiln_conv_find_options;
+
+enum { KILN_CONV_RESULT_OK, KILN_CONV_RESULT_WRONG, KILN_CONV_RESULT_FAILED };
+
+typedef struct kiln_conv_result {
+  size_t size;
+  const char* name;
+  const char* algorithm;
+  const char* message; /* what went wrong */
+  double estimated_us;
+  double measured_us; /* 0 from kiln_conv_rank */
+  size_t workspace;
+  int32_t outcome;
+  int32_t deterministic;
+  int32_t spreads_nan;
+  int32_t tf32;
+} kiln_conv_result;
+
+/* Fastest first by the cost model. Runs nothing. */
+KILN_C_API kiln_status kiln_conv_rank(kiln_manager* manager, const kiln_conv_problem* problem,
+                                      const kiln_conv_options* options,
+                                      kiln_conv_results** results);
+/* Fastest first as timed on the options' stream, with those that failed last. */
+KILN_C_API kiln_status kiln_conv_find(kiln_manager* manager, const kiln_conv_problem* problem,
+                                      const kiln_conv_options* options,
+                                      const kiln_conv_find_options* find_options,
+                                      kiln_conv_results** results);
+KILN_C_API void kiln_conv_results_destroy(kiln_conv_results* results);
+KILN_C_API size_t kiln_conv_results_count(const kiln_conv_results* results);
+KILN_C_API kiln_status kiln_conv_results_get(const kiln_conv_results* results, size_t index,
+                                             kiln_conv_result* result);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

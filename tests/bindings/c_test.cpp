@@ -1,0 +1,296 @@
+#include <gmock/gmock.h>
+
+#include <array>
+#include <thread>
+
+#include "kiln.h"
+#include "kiln/log.h"
+#include "support/fake_driver.h"
+
+namespace kiln {
+namespace {
+
+using testing::HasSubstr;
+
+#define ASSERT_OK(call) ASSERT_EQ(call, KILN_OK) << kiln_last_error()
+#define EXPECT_FAILS(call, status, words) \
+  EXPECT_EQ(call, status);                \
+  EXPECT_THAT(kiln_last_error(), HasSubstr(words))
+
+constexpr const char* kScale = R"(
+__constant__ int table[4];
+template <class T, int Tile>
+__global__ void scale(const T* x, char* spare, T* y, T by, int n) { y[0] = x[0] * by + table[n % Tile]; })";
+
+constexpr const char* kScaleKernels = R"json([{
+  "name": "scale", "entry": "scale<${T}, ${tile}>",
+  "templates": [{"name": "T", "default": "f32"}],
+  "tunables": [{"name": "tile", "values": [32, 64], "default": 32}],
+  "params": [{"name": "x", "type": "${T}*", "role": "input", "count": "n"},
+             {"name": "spare", "type": "u8*", "role": "workspace", "count": "3 * n"},
+             {"name": "y", "type": "${T}*", "role": "output", "count": "n"},
+             {"name": "by", "type": "${T}"}, {"name": "n", "type": "i32"}],
+  "grid": ["cdiv(n, tile)"], "block": ["tile"]}])json";
+
+class CInterface : public testing::Test {
+ protected:
+  void SetUp() override {
+    fake::reset();
+    const kiln_manager_options options{
+        .size = sizeof options, .debug = KILN_OFF, .cache_dir = "off"};
+    ASSERT_OK(kiln_manager_create(&options, &manager));
+    const kiln_source source{.size = sizeof source, .text = kScale};
+    ASSERT_OK(kiln_pack_from_source(&source, kScaleKernels, &pack));
+  }
+
+  // The manager goes first: the others may outlive it.
+  void TearDown() override {
+    kiln_manager_destroy(manager);
+    kiln_pack_destroy(pack);
+    kiln_kernel_destroy(kernel);
+    kiln_conv_plan_destroy(plan);
+    for (kiln_buffer* buffer : buffers) kiln_buffer_destroy(buffer);
+    EXPECT_THAT(fake::violations(), testing::IsEmpty());
+  }
+
+  kiln_address allocate(std::size_t bytes = 4096) {
+    EXPECT_EQ(kiln_buffer_create(bytes, nullptr, &buffers.emplace_back()), KILN_OK);
+    const std::string zeros(bytes, '\0');
+    const kiln_address address = kiln_buffer_address(buffers.back());
+    EXPECT_EQ(kiln_copy_to_device(address, zeros.data(), bytes, nullptr), KILN_OK);
+    return address;
+  }
+
+  static kiln_conv_problem layer() {
+    kiln_conv_problem problem{.size = sizeof problem,
+                              .x = {KILN_F16, 4, KILN_CHANNELS_LAST, {1, 8, 6, 7}},
+                              .w = {KILN_F16, 4, KILN_CHANNELS_LAST, {16, 8, 3, 3}},
+                              .y = {.layout = KILN_CHANNELS_LAST},
+                              .window = &kWindow};
+    EXPECT_EQ(kiln_conv_output_shape(&problem.x, &problem.w, &kWindow, &problem.y), KILN_OK);
+    return problem;
+  }
+
+  static constexpr kiln_conv_window kWindow{
+      .size = sizeof kWindow, .stride = {2}, .pad_low = {1}, .pad_high = {0, 2}};
+  kiln_manager* manager = nullptr;
+  kiln_pack* pack = nullptr;
+  kiln_kernel* kernel = nullptr;
+  kiln_conv_plan* plan = nullptr;
+  std::vector<kiln_buffer*> buffers;
+};
+
+TEST_F(CInterface, LaunchesWithEachSourceOfGeometry) {
+  const kiln_get_options wide{.size = sizeof wide, .values = "T=f64,tile=64"};
+  ASSERT_OK(kiln_manager_get(manager, pack, "scale", &wide, &kernel));
+  const std::array arguments = {kiln_pointer(16), kiln_pointer(32), kiln_pointer(48),
+                                kiln_float(0.1), kiln_int(200)};
+  ASSERT_OK(kiln_kernel_launch(kernel, nullptr, arguments.data(), arguments.size(), nullptr));
+  EXPECT_EQ(fake::launches().back().geometry, (Geometry{{4}, {64}}));
+  EXPECT_EQ(fake::launches().back().param<double>(3), 0.1);
+  EXPECT_EQ(fake::launches().back().param<int>(4), 200);
+
+  kiln_geometry geometry{.size = sizeof geometry, .grid_rank = 2, .grid = {3, 5}};
+  const auto launch = [&] {
+    return kiln_kernel_launch(kernel, &geometry, arguments.data(), arguments.size(), nullptr);
+  };
+  ASSERT_OK(launch());
+  EXPECT_EQ(fake::launches().back().geometry, (Geometry{{3, 5}, {64}}));
+  geometry.shared = 128;
+  EXPECT_FAILS(launch(), KILN_INVALID_ARGUMENT, "no block");
+  geometry.block[0] = 8;
+  ASSERT_OK(launch());
+  EXPECT_EQ(fake::launches().back().geometry, (Geometry{{3, 5}, {8}, 128}));
+  geometry.grid_rank = 0;
+  EXPECT_FAILS(launch(), KILN_INVALID_ARGUMENT, "grid_rank");
+  geometry.grid_rank = 2;
+  geometry.grid[1] = 0;
+  ASSERT_OK(launch());
+  EXPECT_EQ(fake::launches().size(), 3);
+}
+
+TEST_F(CInterface, LaunchesByLists) {
+  ASSERT_OK(kiln_manager_get(manager, pack, "scale", nullptr, &kernel));
+  const float by = 2.5;
+  const std::array scalars = {kiln_bytes(&by, sizeof by), kiln_uint(10)};
+  std::size_t bytes = 0, count = 0;
+  for (int round = 0; round < 2; ++round) {
+    ASSERT_OK(
+        kiln_kernel_workspace_sizes(kernel, nullptr, scalars.data(), 2, nullptr, &bytes, &count));
+    EXPECT_EQ(std::pair(count, bytes), std::pair(1UL, round * 30UL));
+  }
+  const kiln_address x = 16, spare = 32, y = 48;
+  const kiln_lists lists{sizeof lists, &x, 1, &spare, 1, &y, 1, scalars.data(), 2};
+  ASSERT_OK(kiln_kernel_launch_lists(kernel, nullptr, &lists, nullptr));
+  const fake::Launched launched = fake::launches().back();
+  for (std::size_t i = 0; i < 3; ++i) EXPECT_EQ(launched.param<kiln_address>(i), 16 * (i + 1));
+  EXPECT_EQ(launched.param<float>(3), by);
+}
+
+TEST_F(CInterface, VariablesAreWrittenAndReadWithTheirSizeChecked) {
+  ASSERT_OK(kiln_manager_get(manager, pack, "scale", nullptr, &kernel));
+  const std::array table = {1, 2, 3, 4};
+  ASSERT_OK(kiln_kernel_write_variable(kernel, "table", table.data(), sizeof table, nullptr));
+  EXPECT_FAILS(kiln_kernel_write_variable(kernel, "table", table.data(), 4, nullptr),
+               KILN_INVALID_ARGUMENT, "16");
+  std::array<int, 4> back{};
+  std::size_t bytes = 0;
+  ASSERT_OK(kiln_kernel_find_variable(kernel, "table", nullptr, nullptr, &bytes));
+  ASSERT_OK(kiln_kernel_read_variable(kernel, "table", back.data(), bytes, nullptr));
+  EXPECT_EQ(back, table);
+}
+
+TEST_F(CInterface, TunesAndChooses) {
+  std::array arguments = {kiln_pointer(allocate()), kiln_pointer(0), kiln_pointer(allocate()),
+                          kiln_float(2), kiln_int(100)};
+  std::size_t total = 0;
+  const kiln_tune_options options{
+      .size = sizeof options,
+      .progress = [](size_t, size_t all, void* user) { *static_cast<size_t*>(user) = all; },
+      .user = &total};
+  kiln_trials* trials = nullptr;
+  ASSERT_OK(
+      kiln_tune(manager, pack, "scale", arguments.data(), arguments.size(), &options, &trials));
+  kiln_trial best{.size = sizeof best};
+  EXPECT_FAILS(kiln_trials_get(trials, 2, &best), KILN_INVALID_ARGUMENT, "past the end");
+  ASSERT_OK(kiln_trials_get(trials, 0, &best));
+  EXPECT_EQ(std::tuple(kiln_trials_count(trials), total, best.outcome),
+            std::tuple(2U, 2U, KILN_TRIAL_OK));
+
+  arguments[4] = kiln_int(120);
+  kiln_choice choice{.size = sizeof choice};
+  ASSERT_OK(kiln_choose(manager, pack, "scale", &arguments[3], 2, nullptr, &kernel, &choice));
+  EXPECT_EQ(choice.match, KILN_MATCH_NEAREST);
+  EXPECT_STREQ(choice.tunables, best.tunables);
+  kiln_trials_destroy(trials);
+}
+
+TEST_F(CInterface, EncodesTensorMaps) {
+  kiln_tensor_map_recipe recipe{.size = sizeof recipe,
+                                .type = KILN_F16,
+                                .rank = 2,
+                                .sizes = {192, 40},
+                                .strides = {0, 384},
+                                .box = {64, 8},
+                                .swizzle = 128};
+  const kiln_address address = allocate();
+  kiln_tensor_map map{};
+  ASSERT_OK(kiln_tensor_map_encode(&recipe, address, &map));
+  EXPECT_EQ(map.opaque[0], address);
+  recipe.strides[1] = 390;
+  EXPECT_FAILS(kiln_tensor_map_encode(&recipe, address, &map), KILN_INVALID_ARGUMENT, "390");
+}
+
+TEST_F(CInterface, PlansAndExecutesAConvolution) {
+  kiln_conv_problem problem = layer();
+  EXPECT_THAT(problem.y.shape, testing::ElementsAre(1, 16, 3, 7, 0));
+  kiln_tensor back{};
+  ASSERT_OK(kiln_conv_transposed_shape(&problem.y, &problem.w, &kWindow, nullptr, &back));
+  EXPECT_THAT(back.shape, testing::ElementsAreArray(problem.x.shape));
+
+  const kiln_conv_epilogue epilogue{.size = sizeof epilogue, .bias = 1, .activation = KILN_SILU};
+  problem.epilogue = &epilogue;
+  const kiln_conv_options options{.size = sizeof options, .algorithm = "direct"};
+  ASSERT_OK(kiln_conv_plan_create(manager, &problem, &options, &plan));
+  const char* text = nullptr;
+  ASSERT_OK(kiln_conv_plan_describe(plan, &text));
+  EXPECT_THAT(text, testing::AllOf(HasSubstr("silu"), HasSubstr(kiln_conv_plan_name(plan))));
+
+  kiln_conv_operands operands{
+      .size = sizeof operands, .x = allocate(), .w = allocate(), .y = allocate()};
+  EXPECT_FAILS(kiln_conv_plan_execute(plan, &operands, nullptr), KILN_INVALID_ARGUMENT, "bias");
+  const double alpha = 1234.5;
+  const kiln_conv_scalars scalars{.size = sizeof scalars, .alpha = &alpha};
+  operands.bias = allocate();
+  operands.scalars = &scalars;
+  ASSERT_OK(kiln_conv_plan_execute(plan, &operands, nullptr));
+  const auto bytes_of = [](const auto& value) {
+    return std::string(reinterpret_cast<const char*>(&value), sizeof value);
+  };
+  EXPECT_THAT(fake::launches().back().params[0],
+              testing::AllOf(HasSubstr(bytes_of(operands.bias)), HasSubstr(bytes_of(alpha))));
+}
+
+TEST_F(CInterface, RanksAndFinds) {
+  const kiln_conv_problem problem = layer();
+  const kiln_conv_options options{.size = sizeof options, .algorithm = "direct"};
+  kiln_conv_results *ranked = nullptr, *found = nullptr;
+  ASSERT_OK(kiln_conv_rank(manager, &problem, nullptr, &ranked));
+  ASSERT_OK(kiln_conv_find(manager, &problem, &options, nullptr, &found));
+  EXPECT_GT(kiln_conv_results_count(ranked), kiln_conv_results_count(found));
+  kiln_conv_result best{.size = sizeof best};
+  ASSERT_OK(kiln_conv_results_get(found, 0, &best));
+  EXPECT_STREQ(best.algorithm, "direct");
+  EXPECT_EQ(best.outcome, KILN_CONV_RESULT_OK) << best.message;
+  EXPECT_GT(best.measured_us, 0);
+  kiln_conv_results_destroy(ranked);
+  kiln_conv_results_destroy(found);
+}
+
+TEST_F(CInterface, EachThreadHasItsOwnMessage) {
+  kiln_pack* missing = pack;
+  EXPECT_FAILS(kiln_pack_open("nowhere", &missing), KILN_NOT_FOUND, "nowhere");
+  EXPECT_EQ(missing, nullptr);
+  std::thread([] {
+    EXPECT_STREQ(kiln_last_error(), "");
+    EXPECT_FAILS(kiln_set_log_level(99), KILN_INVALID_ARGUMENT, "99");
+  }).join();
+  EXPECT_THAT(kiln_last_error(), HasSubstr("nowhere"));
+
+  kiln_buffer* huge = nullptr;
+  EXPECT_EQ(kiln_buffer_create(1UL << 40, nullptr, &huge), KILN_OUT_OF_MEMORY);
+  EXPECT_EQ(kiln_last_driver_result(), CUDA_ERROR_OUT_OF_MEMORY);
+}
+
+TEST_F(CInterface, NullsAndNonsenseAreRefused) {
+  constexpr kiln_status kRefused = KILN_INVALID_ARGUMENT;
+  EXPECT_FAILS(kiln_manager_create(nullptr, nullptr), kRefused, "null");
+  EXPECT_FAILS(kiln_manager_get(nullptr, pack, "scale", nullptr, &kernel), kRefused, "manager");
+  EXPECT_FAILS(kiln_manager_get(manager, pack, nullptr, nullptr, &kernel), kRefused, "name");
+  EXPECT_FAILS(kiln_kernel_launch(nullptr, nullptr, nullptr, 0, nullptr), kRefused, "kernel");
+  EXPECT_FAILS(kiln_kernel_launch(nullptr, nullptr, nullptr, 1, nullptr), kRefused, "values");
+  EXPECT_FAILS(kiln_conv_plan_create(manager, nullptr, nullptr, &plan), kRefused, "problem");
+  kiln_conv_problem problem = layer();
+  problem.x.rank = 6;
+  EXPECT_FAILS(kiln_conv_plan_create(manager, &problem, nullptr, &plan), kRefused, "rank is 6");
+  kiln_pack* other = nullptr;
+  EXPECT_FAILS(kiln_pack_from_image("", 1, "[{", &other), kRefused, "not JSON");
+  EXPECT_FAILS(kiln_pack_from_image("", 1, "[1]", &other), kRefused, "object");
+}
+
+TEST_F(CInterface, StructsOfOtherSizes) {
+  struct {
+    kiln_get_options known;
+    std::int64_t added;
+  } newer{{.size = sizeof newer, .defer = 1}, 1};
+  const auto get = [&] { return kiln_manager_get(manager, pack, "scale", &newer.known, &kernel); };
+  EXPECT_FAILS(get(), KILN_UNSUPPORTED, "a field that Kiln");
+  newer = {};
+  EXPECT_FAILS(get(), KILN_INVALID_ARGUMENT, "sizeof");
+  newer.known = {.size = sizeof newer, .defer = 1};
+  ASSERT_OK(get());
+
+  struct {
+    kiln_statistics known;
+    std::int64_t added;
+  } statistics{{.size = sizeof statistics}, 7};
+  ASSERT_OK(kiln_manager_statistics(manager, &statistics.known));
+  EXPECT_EQ(std::tuple(statistics.known.kernels, statistics.known.compiles, statistics.added),
+            std::tuple(1U, 0U, 7));
+}
+
+TEST(CLog, GoesToTheCallback) {
+  std::string heard;
+  const auto listen = [](kiln_log_level level, const char* message, void* user) {
+    *static_cast<std::string*>(user) += std::to_string(level) + message;
+  };
+  ASSERT_OK(kiln_set_log_callback(listen, &heard));
+  ASSERT_OK(kiln_set_log_level(KILN_LOG_ERROR));
+  log(LogLevel::kWarn, "quiet");
+  log(LogLevel::kError, "loud");
+  ASSERT_OK(kiln_set_log_callback(nullptr, nullptr));
+  EXPECT_EQ(heard, "4loud");
+}
+
+}  // namespace
+}  // namespace kiln
