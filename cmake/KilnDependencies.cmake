@@ -5,7 +5,7 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 # Only headers: libcuda and NVRTC are opened at run time.
 find_path(KILN_CUDA_INCLUDE_DIR cuda.h REQUIRED
-  HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include)
+  HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include nvidia/cu13/include)
 find_path(KILN_NVRTC_INCLUDE_DIR nvrtc.h REQUIRED HINTS ${KILN_CUDA_INCLUDE_DIR})
 
 add_library(kiln_dependencies INTERFACE)

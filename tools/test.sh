@@ -8,7 +8,24 @@ source tools/setup.sh
 require "g++=${CXX:-c++}"
 require libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h \
   libbenchmark-dev=benchmark/benchmark.h pkg-config=pkg-config
-configure build -DKILN_BUILD_TESTS=ON "$@"
+
+# For the Python package, where python3 lacks what builds and tests it.
+make_venv() {
+  local packages=(nanobind scikit-build-core pytest numpy)
+  python3 -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
+    2>/dev/null || (install_packages python3-dev python3-venv) || return
+  python3 -m venv --system-site-packages build/venv &&
+    build/venv/bin/pip install -q --disable-pip-version-check "${packages[@]}"
+}
+if python3 -c 'import nanobind, numpy, pytest, scikit_build_core' 2>/dev/null; then
+  python=(-DKILN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(python3 -c 'import sys; print(sys.executable)')")
+elif make_venv; then
+  python=(-DKILN_BUILD_PYTHON=ON -DPython_EXECUTABLE="$PWD/build/venv/bin/python")
+else
+  say "Leaving out the Python package, since nanobind, pytest and NumPy could not be installed"
+  python=(-DKILN_BUILD_PYTHON=OFF)
+fi
+configure build -DKILN_BUILD_TESTS=ON "${python[@]}" "$@"
 build build
 
 say "Testing the host side"

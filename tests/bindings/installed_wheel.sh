@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Installs a wheel in a new environment, and uses it from outside the checkout.
+# usage: installed_wheel.sh WHEEL
+set -euo pipefail
+wheel=$(realpath "$1")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cp -r tests/data/saxpy.kpack examples/python/row_sums.py "$scratch"
+cd "$scratch"
+unset PYTHONPATH KILN_NVRTC CUDA_HOME CUDA_PATH
+export KILN_CACHE_DIR=$scratch/cache
+
+python3 -m venv env
+env/bin/pip install -q --disable-pip-version-check "${wheel}[cu13]"
+env/bin/kiln pack build saxpy.kpack --arch sm_80 -o built.kpack
+env/bin/python - <<'PYTHON'
+import importlib.metadata, pathlib, sys
+import kiln, row_sums
+
+package = pathlib.Path(kiln.__file__).parent
+assert (package / "_kiln.pyi").exists() and (package / "py.typed").exists()
+assert str(package / "lib/libkiln.so.0") in open("/proc/self/maps").read()
+assert kiln.__version__ == importlib.metadata.version("kiln")
+assert kiln.compiler_info().path.startswith(sys.prefix), kiln.compiler_info()
+
+manager = kiln.Manager()
+assert manager.compile(kiln.Pack.open("built.kpack"), "saxpy", "sm_80").origin == "pack"
+cub = kiln.Pack.from_source(row_sums.SOURCE, [{"name": "sums", "entry": "row_sums<64>"}])
+assert manager.compile(cub, "sums", "sm_90").origin == "compiler"
+print("The wheel works, with", kiln.compiler_info().path)
+PYTHON
