@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from kiln.torch import _plans
 from kiln.torch._plans import Operands, Step
@@ -45,7 +46,7 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return False
+    return bool(forward_ad._current_level >= 0)
 
 
 def _named(names: Sequence[str], tensors: Sequence[Tensor | None]) -> Operands:
@@ -122,6 +123,7 @@ def _remember(ctx: Context, step: Step, tensors: Sequence[Any], output: Tensor) 
     first, second, bias = tensors[:3]
     ctx.step = step
     ctx.shapes = tuple(first.shape), tuple(second.shape)
+    ctx.is_packed = output.is_contiguous()
     ctx.bias_type = None if bias is None else bias.dtype
     # Each operand is needed only for the other's gradient.
     ctx.save_for_backward(
@@ -135,6 +137,9 @@ def _gradients(ctx: Context, grad: Tensor) -> Gradients:
     """Of first, second, bias and residual."""
     step, needed = ctx.step, ctx.needs_input_grad
     first, second, output = ctx.saved_tensors
+    # In the output's format, which the gradients then take too.
+    last = torch.channels_last if grad.dim() == 4 else torch.channels_last_3d
+    grad = grad.contiguous(memory_format=torch.contiguous_format if ctx.is_packed else last)
     if step.activation == "relu":
         grad = torch.ops.aten.threshold_backward(grad, output, 0)
     elif step.activation != "identity":
@@ -160,7 +165,18 @@ class _Pass(torch.autograd.Function):
         *tensors, step = arguments
         output = _plans.run(step, _named(_NAMES[step.output], tensors))
         _remember(ctx, step, tensors, output)
+        if forward_ad._current_level >= 0:
+            ctx.save_for_forward(*tensors[:2], output)
         return output
+
+    @staticmethod
+    def jvp(ctx: Context, *tangents: Any) -> Tensor:  # noqa: ANN401
+        first, second, output = ctx.saved_tensors
+        linear = ctx.step._replace(activation="identity")
+        total = apply(linear, tangents[0], second, *tangents[2:4]) + apply(
+            linear, first, tangents[1]
+        )
+        return total if ctx.step == linear else torch.ops.aten.threshold_backward(total, output, 0)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:

@@ -113,8 +113,8 @@ def relaid(operands: Operands, layout: torch.memory_format) -> Operands:
     """Copies of the operands that a plan can't read, or would read far more slowly."""
     copies = {}
     for name, tensor in operands.items():
-        if tensor.dim() == 1 and not tensor.is_contiguous():
-            copies[name] = tensor.contiguous()
+        if tensor.is_neg() or (tensor.dim() == 1 and not tensor.is_contiguous()):
+            copies[name] = tensor.resolve_neg().contiguous()
         elif name in ("x", "y") and layout != torch.contiguous_format and tensor.stride(1) != 1:
             copies[name] = tensor.contiguous(memory_format=layout)
     return copies
@@ -219,7 +219,7 @@ def run(step: Step, operands: Operands) -> Tensor:
     if device != current_device():
         with torch.cuda.device(device):
             return run(step, operands)
-    layouts = [(name, t.shape, t.stride(), t.dtype) for name, t in operands.items()]
+    layouts = [(name, t.shape, t.stride(), t.dtype, t.is_neg()) for name, t in operands.items()]
     key = (step, device, _switches(like.dtype), *layouts)
     entry = _entries.get(key)
     if entry is None:

@@ -65,7 +65,7 @@ def test_gradcheck_to_second_order_with_uneven_padding(device):
     assert_same_with_gradients(ours(*inputs, "gelu"), F.gelu(plain), inputs)
     with torch.no_grad():
         assert_close(ours(*inputs, "gelu"), F.gelu(plain))
-    assert torch.autograd.gradcheck(ours, inputs)
+    assert torch.autograd.gradcheck(ours, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(ours, inputs)
 
 
@@ -87,6 +87,20 @@ def test_the_three_passes_in_half_precision_keep_the_memory_format(device):
     for ours, theirs in pairs:
         assert ours.is_contiguous(memory_format=torch.channels_last)
         assert torch.equal(ours, theirs.round().half())
+
+
+def test_gradients_take_the_inputs_memory_format(device):
+    x, w = last(device, 2, 64, 8, 8).requires_grad_(), last(device, 64, 64, 1, 1)
+    (dx,) = torch.autograd.grad(kt.conv(x, w).sum(), x)
+    assert dx.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(dx, w.sum(0).expand_as(x))
+
+
+def test_views_are_read_as_pytorch_reads_them(device):
+    x = rand(device, 1, 2, 4, dtype=torch.complex128, grad=False).conj().imag
+    w, bias = rand(device, 1, 2, 2).expand(3, 2, 2), rand(device, 6)[::2]
+    assert x.is_neg()
+    assert_close(kt.conv(x, w, bias), F.conv1d(x, w, bias))
 
 
 def test_a_pair(device):
