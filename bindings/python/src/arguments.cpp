@@ -108,6 +108,17 @@ std::vector<Value> Arguments::scalars() const {
   return scalars;
 }
 
+void Arguments::check_lengths(const Kernel& kernel, Stream stream) const {
+  if (lengths_.empty()) return;
+  const std::vector<std::int64_t> counts = kernel.counts(values_, stream);
+  for (const auto& [index, length] : lengths_) {
+    if (length >= counts[index]) continue;
+    const Param& param = (*kernel.spec().params)[index];
+    refuse(fmt::format("argument '{}' needs {} elements ({}), but the array has {}", param.name,
+                       counts[index], param.count, length));
+  }
+}
+
 // What doesn't suit the parameter is left for the runtime to refuse, with its own message.
 Value Arguments::convert(nb::handle object, const Param* param, std::string_view name) {
   if (object.is_none()) return nullptr;
@@ -123,7 +134,13 @@ Value Arguments::convert(nb::handle object, const Param* param, std::string_view
   }
   const bool by_value = param != nullptr && param->kind != Kind::kPointer;
   if (!by_value || PyObject_CheckBuffer(object.ptr()) == 0) {
-    if (const auto array = arrays_.try_read(object, name)) return from_array(*array, param, name);
+    if (const auto array = arrays_.try_read(object, name)) {
+      if (param != nullptr && !param->count.empty()) {
+        lengths_.emplace_back(values_.size(),
+                              array->count() * array->item_bytes / size_of(param->type));
+      }
+      return from_array(*array, param, name);
+    }
   }
   return from_buffer(object, param, name);
 }

@@ -20,6 +20,8 @@ class Arguments {
   // Those that aren't pointers, from which the geometry follows.
   [[nodiscard]] std::vector<Value> scalars() const;
   [[nodiscard]] const ArrayReader& arrays() const { return arrays_; }
+  // Refuses an array that is shorter than its parameter's count.
+  void check_lengths(const Kernel& kernel, Stream stream) const;
 
  private:
   Value convert(nb::handle object, const Param* param, std::string_view name);
@@ -27,7 +29,8 @@ class Arguments {
 
   ArrayReader arrays_;
   std::vector<Value> values_;
-  std::forward_list<std::string> bytes_;  // what values_ points into
+  std::vector<std::pair<std::size_t, std::int64_t>> lengths_;  // index and elements, where counted
+  std::forward_list<std::string> bytes_;                       // what values_ points into
 };
 
 // The signature of the scalars alone.

@@ -39,6 +39,7 @@ void launch(const Kernel& kernel, const nb::args& objects, nb::handle grid, nb::
   const Arguments arguments(kernel.spec(), objects, given_stream);
   const Overrides given{grid, block, shared, cluster};
   Stream stream = arguments.arrays().stream();
+  arguments.check_lengths(kernel, stream);
   if (grid.is_none() && given.only_grid() && !kernel.spec().block.empty()) {
     without_gil([&] { kernel.launch_values(arguments.values(), stream); });
   } else {
@@ -54,7 +55,9 @@ class BoundLaunch {
       : kernel_(std::move(kernel)),
         stream_owner_(nb::borrow(stream)),
         arguments_(kernel_->spec(), objects, stream),
-        geometry_(geometry_of(*kernel_, arguments_, given, arguments_.arrays().stream())) {}
+        geometry_(geometry_of(*kernel_, arguments_, given, arguments_.arrays().stream())) {
+    arguments_.check_lengths(*kernel_, arguments_.arrays().stream());
+  }
 
   void launch(nb::handle given) const {
     Stream stream = given.is_none() ? arguments_.arrays().current_stream() : to_stream(given);

@@ -72,6 +72,12 @@ Arguments tuning_arguments(const KernelPack& pack, std::string_view name, const 
   return {has_pointers ? spec : without_pointers(spec), objects, stream};
 }
 
+void check_before_tuning(KernelManager& manager, const KernelPack& pack, std::string_view name,
+                         const Arguments& arguments, const TuneOptions& options) {
+  arguments.check_lengths(*manager.get(pack, name, {.defer = true, .with = options.with}),
+                          options.stream);
+}
+
 // Between candidates, so that Ctrl-C ends a search.
 std::function<void(std::size_t, std::size_t)> reporter(nb::handle progress) {
   return [progress](std::size_t done, std::size_t total) {
@@ -99,6 +105,7 @@ nb::list run_tuner(KernelManager& manager, const KernelPack& pack, std::string_v
                             .tolerance = tolerance,
                             .record = remember,
                             .progress = reporter(progress)};
+  check_before_tuning(manager, pack, name, arguments, options);
   constexpr std::array kStatuses = {"ok", "wrong_result", "failed", "not_tried"};
   nb::list result;
   for (const Trial& trial :
@@ -116,6 +123,7 @@ nb::object choose_tuned(KernelManager& manager, const KernelPack& pack, std::str
   const Arguments arguments = tuning_arguments(pack, name, with, objects, stream);
   const TuneOptions options{
       .with = with, .stream = arguments.arrays().stream(), .progress = reporter(nb::none())};
+  check_before_tuning(manager, pack, name, arguments, options);
   const TunedKernel tuned =
       without_gil([&] { return choose(manager, pack, name, arguments.values(), options); });
   constexpr std::array kMatches = {"exact", "nearest", "default"};

@@ -94,6 +94,7 @@ def read_only():
         ({0: Capsule(aligned(8)), 1: Capsule(aligned(8), 1)}, kiln.InvalidArgument, "device 1"),
         ({2: array(1)}, kiln.InvalidArgument, "'a'"),
         ({2: aligned(1)}, TypeError, "'a' must be a number"),
+        ({1: array(7)}, kiln.InvalidArgument, r"'y' needs 8 elements \(n\), but the array has 7"),
         ({3: 8.0}, kiln.InvalidArgument, "'n'"),
         ({3: 1 << 70}, kiln.InvalidArgument, "out of range"),
         ({4: 0}, kiln.InvalidArgument, "takes 4 arguments"),
@@ -104,6 +105,8 @@ def test_bad_arguments_launch_nothing(saxpy, changes, kind, words):
     before = launch_count()
     with pytest.raises(kind, match=words):
         saxpy(*arguments.values())
+    with pytest.raises(kind, match=words):
+        saxpy.bind(*arguments.values())()
     assert launch_count() == before
 
 

@@ -66,6 +66,8 @@ def test_variables(pack, manager):
 def test_tune_then_choose(pack, manager):
     x, progress = array(500), []
     assert manager.choose(pack, "scale", 2.0, 500).match == "default"
+    with pytest.raises(kiln.InvalidArgument, match="needs 501"):
+        manager.tune(pack, "scale", x, 2.0, 501)
     trials = manager.tune(pack, "scale", x, 2.0, 500, progress=lambda *at: progress.append(at))
     statuses = {trial.tunables["tile"]: trial.status for trial in trials}
     assert statuses == {32: "ok", 64: "ok", 96: "failed", 128: "ok"}
