@@ -72,7 +72,7 @@ class CInterface : public testing::Test {
   }
 
   static constexpr kiln_conv_window kWindow{
-      .size = sizeof kWindow, .stride = {2}, .pad_low = {1}, .pad_high = {0, 2}};
+      .size = sizeof(kiln_conv_window), .stride = {2}, .pad_low = {1}, .pad_high = {0, 2}};
   kiln_manager* manager = nullptr;
   kiln_pack* pack = nullptr;
   kiln_kernel* kernel = nullptr;
