@@ -13,9 +13,10 @@ namespace {
 
 // How the arrays of one Python type are read, fastest first.
 struct Protocol {
-  enum class Kind { kNone, kExchange, kOldTorch, kInterface, kCapsule };
+  enum class Kind { kNone, kExchange, kCuPy, kOldTorch, kInterface, kCapsule };
   Kind kind = Kind::kNone;
   const dlpack::Exchange* exchange = nullptr;
+  nb::handle current_stream{};  // CuPy's
 };
 
 const dlpack::Exchange* exchange_of(nb::handle type) {
@@ -37,6 +38,10 @@ Protocol protocol_of(nb::handle object) {
   Protocol protocol{.exchange = exchange_of(type)};
   if (protocol.exchange != nullptr) {
     protocol.kind = kExchange;
+  } else if (std::string_view(nb::type_name(type).c_str()) == "cupy.ndarray") {
+    protocol.kind = kCuPy;
+    protocol.current_stream =
+        nb::getattr(nb::module_::import_("cupy").attr("cuda"), "get_current_stream").release();
   } else if (nb::hasattr(type, "data_ptr") && nb::hasattr(type, "is_cuda")) {
     protocol.kind = kOldTorch;
   } else if (nb::hasattr(type, "__cuda_array_interface__")) {
@@ -139,6 +144,8 @@ struct InterfaceKeys {
   nb::handle attribute = intern("__cuda_array_interface__");
   nb::handle data = intern("data"), typestr = intern("typestr"), shape = intern("shape");
   nb::handle strides = intern("strides"), stream = intern("stream"), mask = intern("mask");
+  nb::handle ptr = intern("ptr"), device_id = intern("device_id"), dtype = intern("dtype");
+  nb::handle kind = intern("kind"), itemsize = intern("itemsize");
 };
 
 const InterfaceKeys& keys() {
@@ -149,6 +156,34 @@ const InterfaceKeys& keys() {
 nb::handle optional_item(nb::handle interface, nb::handle key) {
   PyObject* item = PyDict_GetItem(interface.ptr(), key.ptr());
   return item != nullptr ? item : Py_None;
+}
+
+// `strides` are in bytes, or None if the array is packed.
+void set_layout(Array& array, nb::handle shape, nb::handle strides, std::string_view name) {
+  for (const nb::handle size : shape) array.shape.push_back(to_integer(size, name));
+  pack_strides(array);
+  for (std::size_t axis = 0; !strides.is_none() && axis < array.shape.size(); ++axis) {
+    const std::int64_t bytes = to_integer(nb::object(strides[axis]), name);
+    if (array.item_bytes <= 0 || bytes % array.item_bytes != 0) {
+      refuse(fmt::format("'{}' has a stride of {} bytes, but elements of {}", name, bytes,
+                         array.item_bytes));
+    }
+    array.strides[axis] = bytes / array.item_bytes;
+  }
+}
+
+// CuPy takes a microsecond to build its array interface, far longer than reading its attributes.
+Array from_cupy(nb::handle object, nb::handle current_stream, std::string_view name) {
+  const nb::object data = nb::getattr(object, keys().data);
+  const nb::object dtype = nb::getattr(object, keys().dtype);
+  Array array{.address = nb::cast<unsigned long long>(nb::getattr(data, keys().ptr)),
+              .item_bytes = nb::cast<std::int64_t>(nb::getattr(dtype, keys().itemsize)),
+              .device = nb::cast<int>(nb::getattr(data, keys().device_id)),
+              .stream = StreamSource(current_stream),
+              .owner = nb::borrow(object)};
+  array.type = type_of(nb::str(nb::getattr(dtype, keys().kind)).c_str()[0], array.item_bytes);
+  set_layout(array, nb::getattr(object, keys().shape), nb::getattr(object, keys().strides), name);
+  return array;
 }
 
 Array from_interface(nb::handle object, std::string_view name) {
@@ -167,20 +202,8 @@ Array from_interface(nb::handle object, std::string_view name) {
     refuse(fmt::format("'{}' has elements of type '{}', which a kernel can't read", name, code));
   }
   array.type = type_of(code[1], array.item_bytes);
-  for (const nb::handle size : nb::object(interface[keys().shape])) {
-    array.shape.push_back(to_integer(size, name));
-  }
-  pack_strides(array);
-  if (const nb::handle strides = optional_item(interface, keys().strides); !strides.is_none()) {
-    for (std::size_t axis = 0; axis < array.shape.size(); ++axis) {
-      const std::int64_t bytes = to_integer(nb::object(strides[axis]), name);
-      if (bytes % array.item_bytes != 0) {
-        refuse(fmt::format("'{}' has a stride of {} bytes, but elements of {}", name, bytes,
-                           array.item_bytes));
-      }
-      array.strides[axis] = bytes / array.item_bytes;
-    }
-  }
+  set_layout(array, nb::object(interface[keys().shape]), optional_item(interface, keys().strides),
+             name);
   if (const nb::handle stream = optional_item(interface, keys().stream); !stream.is_none()) {
     array.stream = {object, to_stream(stream)};
   }
@@ -197,6 +220,7 @@ Array from_old_torch(nb::handle tensor, std::string_view name) {
 }  // namespace
 
 Stream StreamSource::now() const {
+  if (cupy_.is_valid()) return to_stream(nb::getattr(cupy_(), keys().ptr));
   if (array_.is_valid()) {
     return to_stream(optional_item(nb::getattr(array_, keys().attribute), keys().stream));
   }
@@ -234,6 +258,7 @@ std::optional<Array> ArrayReader::try_read(nb::handle object, std::string_view n
     using enum Protocol::Kind;
     case kNone: return array;
     case kExchange: array = from_exchange(object, protocol.exchange, name); break;
+    case kCuPy: array = from_cupy(object, protocol.current_stream, name); break;
     case kOldTorch: array = from_old_torch(object, name); break;
     case kInterface: array = from_interface(object, name); break;
     case kCapsule:

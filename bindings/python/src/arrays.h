@@ -16,15 +16,20 @@ class StreamSource {
       : exchange_(exchange), device_(device) {}
   // An object with __cuda_array_interface__, and the stream that it has just named.
   StreamSource(nb::handle array, Stream stream) : array_(nb::borrow(array)), stream_(stream) {}
+  // CuPy's get_current_stream, which is never freed.
+  explicit StreamSource(nb::handle cupy) : cupy_(cupy) {}
 
-  explicit operator bool() const { return exchange_ != nullptr || array_.is_valid(); }
+  explicit operator bool() const {
+    return exchange_ != nullptr || cupy_.is_valid() || array_.is_valid();
+  }
   // For use in the call that read the array.
-  [[nodiscard]] Stream when_read() const { return exchange_ != nullptr ? now() : stream_; }
+  [[nodiscard]] Stream when_read() const { return array_.is_valid() ? stream_ : now(); }
   [[nodiscard]] Stream now() const;
 
  private:
   const dlpack::Exchange* exchange_ = nullptr;
   int device_ = 0;
+  nb::handle cupy_;
   nb::object array_;
   Stream stream_ = nullptr;
 };

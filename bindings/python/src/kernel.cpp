@@ -21,6 +21,8 @@ Geometry geometry_of(const Kernel& kernel, const Arguments& arguments, const Ove
   Geometry geometry{.cooperative = spec.cooperative, .dependent = spec.dependent};
   if (!given.grid.is_none()) geometry.grid = to_dim3(given.grid, "grid");
   if (!spec.block.empty()) {
+    // This names a bad argument, which would otherwise show as a wrong number of scalars.
+    std::ignore = kernel.counts(arguments.values(), stream);
     geometry = given.grid.is_none()
                    ? kernel.geometry(arguments.scalars(), stream)
                    : kernel.geometry_for_grid(geometry.grid, arguments.scalars(), stream);

@@ -1,5 +1,6 @@
 """The public functions: PyTorch's argument forms, autocast and unbatched input."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,9 +47,34 @@ def _activation(name: str | None) -> str:
     return known
 
 
+def _forward_step(
+    weight: Sequence[int],
+    stride: Axes,
+    padding: Padding,
+    dilation: Axes,
+    groups: int,
+    name: str | None,
+) -> Step:
+    window = make_window(weight, stride, padding, dilation, groups)
+    return Step(FORWARD, window, None, _activation(name))
+
+
+_known_step = functools.lru_cache(maxsize=1024, typed=True)(_forward_step)
+
+
+def _step(*arguments: Any) -> Step:  # noqa: ANN401
+    """Remembered, since reading the arguments takes as long as a launch."""
+    if torch.compiler.is_compiling():
+        return _forward_step(*arguments)
+    try:
+        return _known_step(*arguments)
+    except TypeError:  # a list or a symbolic size has no hash
+        return _forward_step(*arguments)
+
+
 def _autocast(*tensors: Tensor | None) -> Sequence[Any]:
     """Vectors in f32 stay so: the kernels take them, which saves a launch."""
-    if not torch.is_autocast_enabled("cuda"):
+    if not torch.is_autocast_enabled():
         return tensors
     dtype = torch.get_autocast_dtype("cuda")
 
@@ -92,16 +118,17 @@ def conv(
     activation: str | None = None,
 ) -> Tensor:
     """activation(convolution(x, weight) + bias + residual), over 1 to 3 spatial axes."""
-    x, weight, bias, residual = _autocast(x, weight, bias, residual)
+    if torch.is_autocast_enabled():
+        x, weight, bias, residual = _autocast(x, weight, bias, residual)
     filter_shape = weight.shape
-    window = make_window(filter_shape, stride, padding, dilation, groups)
-    unbatched = _is_unbatched(x.shape, filter_shape)
+    step = _step(filter_shape, stride, padding, dilation, groups, activation)
+    unbatched = x.dim() != len(filter_shape) and _is_unbatched(x.shape, filter_shape)
     if unbatched:
         x = x.unsqueeze(0)
     if residual is not None:
-        shape = output_shape(x.shape, filter_shape, window)
+        shape = output_shape(x.shape, filter_shape, step.window)
         residual = residual if residual.shape == shape else residual.expand(shape)
-    y = _convolve(Step(FORWARD, window, None, _activation(activation)), x, weight, bias, residual)
+    y = (apply if activation is None else _convolve)(step, x, weight, bias, residual)
     return y.squeeze(0) if unbatched else y
 
 
@@ -196,9 +223,7 @@ def conv_pair(
     elif scale0 is not None:
         scale0 = w0.new_full(w0.shape[:1], scale0, dtype=torch.promote_types(w0.dtype, torch.float))
     x, w0, bias0, scale, w1, bias1 = _autocast(x, w0, bias0, scale0, w1, bias1)
-    step = Step(
-        FORWARD, make_window(w0.shape, stride, padding, 1, 1), None, _activation(activation)
-    )
+    step = _step(w0.shape, stride, padding, 1, 1, activation)
     if w1.dim() != w0.dim():
         raise RuntimeError(f"w0 has {w0.dim()} axes, but w1 has {w1.dim()}")
     unbatched = _is_unbatched(x.shape, w0.shape)

@@ -50,7 +50,11 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def _named(names: Sequence[str], tensors: Sequence[Tensor | None]) -> Operands:
-    return {name: t for name, t in zip(names, tensors, strict=False) if t is not None}
+    operands = {names[0]: tensors[0], names[1]: tensors[1]}
+    for index in range(2, len(tensors)):
+        if tensors[index] is not None:
+            operands[names[index]] = tensors[index]
+    return operands
 
 
 def _flatten(step: Step) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -192,11 +192,11 @@ def _make_entry(step: Step, operands: Operands, like: Tensor, device: int) -> _E
 
 
 def current_stream(device: int) -> int:
-    return int(torch._C._cuda_getCurrentRawStream(device))
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def current_device() -> int:
-    return int(torch._C._cuda_getDevice())
+    return torch._C._cuda_getDevice()
 
 
 def is_capturing() -> bool:
@@ -215,14 +215,18 @@ def device_of(operands: Operands) -> int:
 def run(step: Step, operands: Operands) -> Tensor:
     """Allocates the output, and queues the pass on the current stream."""
     like = operands["y" if step.output == "x" else "x"]
-    device = device_of(operands)
-    if device != current_device():
-        with torch.cuda.device(device):
-            return run(step, operands)
-    layouts = [(name, t.shape, t.stride(), t.dtype, t.is_neg()) for name, t in operands.items()]
-    key = (step, device, _switches(like.dtype), *layouts)
+    device = current_device() if like.is_cuda else device_of(operands)
+    parts = [step, device, _switches(like.dtype)]
+    given: dict[str, Any] = {}
+    for name, t in operands.items():
+        parts += name, t.shape, t.stride(), t.dtype, t.device, t.is_neg()
+        given[name] = t.data_ptr()
+    key = tuple(parts)
     entry = _entries.get(key)
     if entry is None:
+        if (wanted := device_of(operands)) != device:
+            with torch.cuda.device(wanted):
+                return run(step, operands)
         if len(_entries) >= MAX_ENTRIES:
             _entries.clear()
             _layers.clear()
@@ -230,15 +234,15 @@ def run(step: Step, operands: Operands) -> Tensor:
         # A plan made during a capture couldn't be tuned, so it serves this call only.
         if not is_capturing():
             _entries[key] = entry
+    output = like.new_empty_strided(entry.shape, entry.strides)
+    given[step.output] = output.data_ptr()
+    if entry.resized:
+        given = {**operands, step.output: output}
     if entry.copies:
-        operands = {**operands, **relaid(operands, entry.layout)}
-    output = operands[step.output] = like.new_empty_strided(entry.shape, entry.strides)
-    given: dict[str, object] = {
-        name: tensor if entry.resized else tensor.data_ptr() for name, tensor in operands.items()
-    }
+        given |= relaid(operands, entry.layout)
     if entry.workspace:
         given["workspace"] = like.new_empty(entry.workspace, dtype=torch.uint8)
-    entry.plan.execute(stream=current_stream(device), scalars=None, second=None, **given)
+    entry.plan.execute(stream=current_stream(device), **given)
     return output
 
 

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import struct
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -54,6 +55,23 @@ def test_the_stream_is_the_one_given_or_else_the_arrays(saxpy):
     saxpy(capsule, x, 1.0, 8, stream=ours)
     saxpy(capsule, x, 1.0, 8)
     assert (capsule.streams, last_launch()["stream"]) == ([ours, 1], 0)
+
+
+def test_cupys_arrays_are_read_by_their_attributes(saxpy, monkeypatch):
+    current = SimpleNamespace(ptr=probe.new_stream())
+    cuda = SimpleNamespace(get_current_stream=lambda: current)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    x, host = type("ndarray", (), {"__module__": "cupy"})(), aligned((2, 4))
+    x.data = SimpleNamespace(ptr=host.ctypes.data, device_id=0)
+    x.dtype, x.shape, x.strides = host.dtype, host.shape, host.strides
+    bound = saxpy.bind(x, x, 1.0, 8)
+    current.ptr = probe.new_stream()
+    bound()
+    assert last_launch()["params"][0] == Interface(host).pointer
+    assert last_launch()["stream"] == current.ptr
+    x.strides = (32, 4)
+    with pytest.raises(kiln.InvalidArgument, match=r"strides \(8, 1\)"):
+        saxpy(x, x, 1.0, 8)
 
 
 def test_a_bound_launch_keeps_its_arrays_and_follows_their_stream(saxpy):

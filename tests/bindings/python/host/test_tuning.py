@@ -72,7 +72,7 @@ def test_tune_then_choose(pack, manager):
     statuses = {trial.tunables["tile"]: trial.status for trial in trials}
     assert statuses == {32: "ok", 64: "ok", 96: "failed", 128: "ok"}
     assert "static assertion" in trials[-1].message
-    assert progress[-1] == (4, 4)
+    assert progress[:4] == [(done, 4) for done in range(4)]
 
     exact = manager.choose(pack, "scale", x, 2.0, 500)
     assert (exact.match, exact.tunables) == ("exact", trials[0].tunables)
