@@ -6,8 +6,14 @@
 namespace kiln::conv {
 namespace {
 
+// With halves that need `own` bytes.
+std::size_t workspace(const Request& request, std::size_t own) {
+  if (own != 0) return request.middle_bytes() + own;
+  return workspace_for(request.second->x->view.shape.product() * request.element_bytes());
+}
+
 std::string refusal(const Request& request) {
-  const std::size_t needed = workspace_for(request.middle_bytes());
+  const std::size_t needed = workspace(request, 0);
   if (needed <= request.workspace_limit) return {};
   return fmt::format(
       "needs {} bytes of workspace for the tensor between the two, but the limit is {}", needed,
@@ -31,8 +37,7 @@ std::vector<Variant> variants(const Request& request) {
   const auto add = [&](const Choice& one, const Choice& two) {
     const std::size_t own = std::max(one.variant.workspace, two.variant.workspace);
     all.push_back({one.name() + '+' + two.name(),
-                   one.variant.estimated_us + two.variant.estimated_us,
-                   own == 0 ? workspace_for(request.middle_bytes()) : request.middle_bytes() + own,
+                   one.variant.estimated_us + two.variant.estimated_us, workspace(request, own),
                    std::bind_front(build, one, two)});
   };
   for (const Choice& one : ones) add(one, twos.front());
