@@ -1,9 +1,10 @@
 """Runs passes on real tensors: keeps a plan for each call that it has seen, and allocates."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -123,8 +124,7 @@ def relaid(operands: Operands, layout: torch.memory_format) -> Operands:
 @dataclass(frozen=True, slots=True)
 class _Entry:
     plan: conv.Plan
-    shape: Ints
-    strides: Ints
+    allocate: Callable[[], Tensor]  # an output
     layout: torch.memory_format
     copies: bool
     resized: bool  # the plan is for other sizes, so it must read these from the tensors
@@ -171,6 +171,15 @@ def make_plan(problem: conv.Problem, options: conv.Options, device: int) -> conv
     return conv.Plan(problem, options, manager=manager, stream=stream)
 
 
+def _allocator(sample: Tensor) -> Callable[[], Tensor]:
+    layout = tuple(sample.shape), sample.stride()
+    # What Inductor's generated code calls: the caching allocator, without the dispatcher.
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{sample.device.type}", None)
+    if direct is not None:
+        return partial(direct, *layout, sample.dtype)
+    return partial(torch.empty_strided, *layout, dtype=sample.dtype, device=sample.device)
+
+
 def _make_entry(step: Step, operands: Operands, like: Tensor, device: int) -> _Entry:
     shape, layout = describe_output(step, operands)
     output = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
@@ -188,7 +197,7 @@ def _make_entry(step: Step, operands: Operands, like: Tensor, device: int) -> _E
         plan = make_plan(problem, options, device)
         workspace = plan.workspace_size()
         layer.sizes.add(sizes)
-    return _Entry(plan, shape, output.stride(), layout, bool(copies), resized, workspace)
+    return _Entry(plan, _allocator(output), layout, bool(copies), resized, workspace)
 
 
 def current_stream(device: int) -> int:
@@ -219,7 +228,7 @@ def run(step: Step, operands: Operands) -> Tensor:
     parts = [step, device, _switches(like.dtype)]
     given: dict[str, Any] = {}
     for name, t in operands.items():
-        parts += name, t.shape, t.stride(), t.dtype, t.device, t.is_neg()
+        parts += name, t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg()
         given[name] = t.data_ptr()
     key = tuple(parts)
     entry = _entries.get(key)
@@ -234,7 +243,7 @@ def run(step: Step, operands: Operands) -> Tensor:
         # A plan made during a capture couldn't be tuned, so it serves this call only.
         if not is_capturing():
             _entries[key] = entry
-    output = like.new_empty_strided(entry.shape, entry.strides)
+    output = entry.allocate()
     given[step.output] = output.data_ptr()
     if entry.resized:
         given = {**operands, step.output: output}

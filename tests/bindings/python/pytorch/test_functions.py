@@ -175,7 +175,7 @@ def test_opcheck(device):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_autocast_on_a_side_stream_and_in_a_graph():
+def test_autocast_and_graph_capture():
     x, w = (last("cuda", *shape, dtype=torch.float32) for shape in ((2, 32, 6, 6), (32, 32, 1, 1)))
     bias = torch.ones(32, device="cuda", requires_grad=True)
     graph = torch.cuda.CUDAGraph()
