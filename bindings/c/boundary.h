@@ -71,7 +71,7 @@ inline Kernel& kernel_of(const kiln_kernel* handle) { return *required(handle, "
 
 // Sets `*handle` to a new one that holds what `make` returns.
 template <class Handle, class Make>
-kiln_status create(Handle** handle, const Make& make) noexcept {
+kiln_status create(Handle** handle, const Make& make) {
   return guarded([&] {
     required(handle, "the pointer for the result") = nullptr;
     *handle = new Handle{make()};

@@ -5,7 +5,7 @@
 // The part of DLPack's binary interface that a reader of arrays needs.
 namespace kiln::python::dlpack {
 
-enum Device : std::int32_t { kCuda = 2, kCudaHost = 3, kCudaManaged = 13 };
+enum Device : std::int32_t { kNoDevice = 0, kCuda = 2, kCudaHost = 3, kCudaManaged = 13 };
 enum Code : std::uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBfloat = 4, kBool = 6 };
 
 inline constexpr std::uint32_t kMajorVersion = 1;

@@ -8,8 +8,8 @@ namespace kiln::python {
 
 conv::Tensor to_tensor(const Array& array, std::string_view name);
 conv::Window to_window(nb::handle window);
-conv::Problem to_problem(nb::handle problem);
-conv::PlanOptions to_plan_options(nb::handle options);
-conv::Scalars to_scalars(nb::handle scalars);
+conv::Problem to_problem(nb::handle object);
+conv::PlanOptions to_plan_options(nb::handle object);
+conv::Scalars to_scalars(nb::handle object);
 
 }  // namespace kiln::python
