@@ -35,7 +35,7 @@ TEST_F(Lifetime, OneCompileAndALoadForEachContext) {
       EXPECT_EQ(driver::current_context(), other.get());
     }
     std::thread([&] {
-      expect_stores(*store, in_other, 3);
+      EXPECT_NO_THROW(expect_stores(*store, in_other, 3));
       EXPECT_EQ(driver::current_context(), nullptr);
     }).join();
     EXPECT_NE(store->function(in_primary), store->function(in_other));
@@ -178,7 +178,7 @@ TEST_F(Lifetime, AChildForkedDuringACompileFinishes) {
     KernelManager manager(options());
     std::atomic<bool> done = false;
     std::thread compiler([&] {
-      manager.preload(test_pack());
+      EXPECT_NO_THROW(manager.preload(test_pack()));
       done = true;
     });
     for (int forks = 0; forks == 0 || (!done && forks < 20); ++forks) {

@@ -133,9 +133,11 @@ TEST_F(Variables, AreNotSharedBetweenOpenedPacksOrContexts) {
     {
       std::array<std::jthread, 3> racing;
       for (int i = 0; i < 3; ++i) {
-        racing[i] = std::jthread([&, i] { kernels[i] = manager.get(packs[i], "first", {defer}); });
+        racing[i] = std::jthread(
+            [&, i] { EXPECT_NO_THROW(kernels[i] = manager.get(packs[i], "first", {defer})); });
       }
     }
+    ASSERT_TRUE(kernels[0] && kernels[1] && kernels[2]);
     write(*kernels[0], 1);
     write(*kernels[1], 2);
     for (int i = 0; i < 3; ++i) {
