@@ -176,9 +176,10 @@ TEST_F(Lifetime, ExitIsCleanWithKernelsInGlobalsThreadLocalsAndQueues) {
 TEST_F(Lifetime, AChildForkedDuringACompileFinishes) {
   EXPECT_IN_CHILD([] {
     KernelManager manager(options());
+    const KernelPack& pack = test_pack();  // here, or a child could find its static guard taken
     std::atomic<bool> done = false;
     std::thread compiler([&] {
-      EXPECT_NO_THROW(manager.preload(test_pack()));
+      EXPECT_NO_THROW(manager.preload(pack));
       done = true;
     });
     for (int forks = 0; forks == 0 || (!done && forks < 20); ++forks) {
@@ -186,8 +187,8 @@ TEST_F(Lifetime, AChildForkedDuringACompileFinishes) {
       if (child == 0) {
         alarm(30);
         // The child can't use CUDA, but it must be told so and not left waiting.
-        const bool refused = throws([&] { manager.get(test_pack(), "store")->preload(); },
-                                    ErrorCode::kDriver, {"forked"});
+        const bool refused =
+            throws([&] { manager.get(pack, "store")->preload(); }, ErrorCode::kDriver, {"forked"});
         manager.trim_to(0);
         _exit(refused ? 0 : 1);
       }
