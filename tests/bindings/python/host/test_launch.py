@@ -74,6 +74,22 @@ def test_cupys_arrays_are_read_by_their_attributes(saxpy, monkeypatch):
         saxpy(x, x, 1.0, 8)
 
 
+def test_tensors_of_a_pytorch_without_the_c_interface(saxpy, monkeypatch):
+    current = SimpleNamespace(cuda_stream=probe.new_stream())
+    cuda = SimpleNamespace(current_stream=lambda _: current)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    host = aligned(8)
+    members = {"is_cuda": True, "device": 0, "dtype": "torch.float32", "shape": (8,)}
+    members |= {"element_size": lambda _: 4, "stride": lambda _: (1,)}
+    x = type("Tensor", (), members | {"data_ptr": lambda _: host.ctypes.data})()
+    saxpy(x, x, 1.0, 8)
+    assert last_launch()["params"][0] == Interface(host).pointer
+    assert last_launch()["stream"] == current.cuda_stream
+    x.dtype = "torch.int32"
+    with pytest.raises(kiln.InvalidArgument, match="i32"):
+        saxpy(x, x, 1.0, 8)
+
+
 def test_a_bound_launch_keeps_its_arrays_and_follows_their_stream(saxpy):
     x = array(300, stream=1)
     bound = saxpy.bind(x, x, 3.0, 300)
