@@ -79,7 +79,6 @@ std::optional<CachedCompiler::Result> CachedCompiler::compile(
   const Digest digest = key.digest();
   const bool keyed = source.unkeyable.empty();
 
-  std::unique_ptr<KeyLock> lock;
   if (keyed) {
     if (auto hit = find(digest)) return Result{std::move(*hit), digest};
     if (log_enabled(LogLevel::kDebug)) {
@@ -90,7 +89,8 @@ std::optional<CachedCompiler::Result> CachedCompiler::compile(
     log(LogLevel::kInfo, fmt::format("kernel '{}' isn't cached: {}", name, source.unkeyable));
   }
   if (!options_.jit) return std::nullopt;
-  if (keyed && (lock = cache_.lock(digest))) {
+  const auto lock = keyed ? cache_.lock(digest) : nullptr;
+  if (lock) {
     if (auto hit = find(digest)) return Result{std::move(*hit), digest};
   }
 

@@ -112,7 +112,8 @@ class SnapshotBuilder {
 
   std::string read(const File& file) {
     std::string text = file.files->read_text(file.path);
-    if ((bytes_ += text.size()) > kMaxSnapshotBytes) {
+    bytes_ += text.size();
+    if (bytes_ > kMaxSnapshotBytes) {
       fail(ErrorCode::kUnsupported, "{} and its headers are larger than the limit of {}",
            unit_.path_, format_bytes(kMaxSnapshotBytes));
     }

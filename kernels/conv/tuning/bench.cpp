@@ -108,9 +108,9 @@ std::string Bench::check(const Executable& candidate) {
   std::array<double, 2> largest{};
   run_once(candidate);
   fill_bytes(largest_, 0, sizeof largest, stream_);
-  manager_.get(helper_pack("compare", request_.out.view.type), "compare")
-      ->launch(kSweep, stream_, expected_, sets_[0].at(request_.out.id),
-               span_elements(request_.out), largest_);
+  if (!compare_) compare_ = manager_.get(helper_pack("compare", request_.out.view.type), "compare");
+  compare_->launch(kSweep, stream_, expected_, sets_[0].at(request_.out.id),
+                   span_elements(request_.out), largest_);
   copy_to_host(largest.data(), largest_, sizeof largest, stream_);
   const auto [difference, magnitude] = largest;
   if (difference <= tolerance(request_) * magnitude) return {};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,7 @@ class Bench {
   std::vector<Operands> sets_;  // rotated through, so that the L2 isn't what is timed
   DevicePtr expected_;
   DevicePtr largest_;
+  std::shared_ptr<Kernel> compare_;
 };
 
 }  // namespace kiln::conv

@@ -105,6 +105,7 @@ class TuningProblem {
 
   [[nodiscard]] std::vector<std::int64_t> size() const {
     std::vector<std::int64_t> sizes;
+    sizes.reserve(spec.problem_size.size());
     for (const std::string& text : spec.problem_size) {
       sizes.push_back(Expression::parse(text, *spec.params).evaluate(scalars, device.sm_count));
     }
