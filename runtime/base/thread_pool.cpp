@@ -61,8 +61,10 @@ constinit thread_local int depth = 0;
 
 bool Scheduler::quiet() const { return active == std::min(depth, 1); }
 
+Scheduler& scheduler();
+
 void before_fork() {
-  std::unique_lock lock(current->mutex);
+  std::unique_lock lock(scheduler().mutex);  // its call_once orders this after the set-up
   ++current->forks;
   current->changed.wait_for(lock, kForkPatience, [] { return current->quiet(); });
   [[maybe_unused]] const std::mutex* held_across_fork = lock.release();

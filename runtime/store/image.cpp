@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 
 #include "base/fail.h"
@@ -31,7 +30,7 @@ class Bytes {
   template <class T>
   [[nodiscard]] T get(std::uint64_t offset) const {
     T value;
-    std::memcpy(&value, part(offset, sizeof value).bytes_.data(), sizeof value);
+    part(offset, sizeof value).bytes_.copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 
