@@ -32,8 +32,9 @@ std::string cpp_name(const std::string& symbol) {
 void add(Symbols& symbols, std::string_view symbol, bool constant, std::size_t size) {
   if (symbol.empty() || symbol.starts_with('$') || symbol.starts_with("__")) return;
   std::string name = cpp_name(std::string(symbol));
-  if (name.starts_with("cuda::") || name.starts_with("cub::") || name.starts_with("thrust::")) {
-    return;
+  // Libraries' tag objects and constexpr members, which nothing writes.
+  for (const std::string_view library : {"cuda::", "cub::", "thrust::", "kiln::device::"}) {
+    if (name.starts_with(library)) return;
   }
   symbols.push_back({std::string(symbol), std::move(name), constant, size});
 }

@@ -152,6 +152,7 @@ TEST(Symbols, OfPtxLeaveOutWhatIsNotTheUsers) {
     .weak .global .align 4 .f32 _Z2tvIfE = 0f3F800000;
     .global .align 4 .u32 _ZN12_INTERNAL_ab1f14_GLOBAL__N__ab6hiddenE;
     .global .align 1 .b8 _ZN12_INTERNAL_ab4cuda3std3__48in_placeE[1];
+    .global .align 4 .u32 _ZN4kiln6device5Layer5kAxesE = 2;
     .global .align 1 .b8 $str[4] = {97, 37, 100};
     ld.global.u32 %r1, [managed];)")) {
     names += variable.name + (variable.constant ? " const; " : "; ");
