@@ -122,8 +122,8 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
 }
 
 bool is_viable(const Tiling& tiling, const TileCounts& tiles, i64 steps) {
-  const int registers = tiling.accumulators() + tiling.spare_registers;
-  if (registers > tiling.consumer_registers() || tiles.total() >= i64{1} << 30) return false;
+  if (tiling.needed_registers() > tiling.consumer_registers() || tiles.total() >= i64{1} << 30)
+    return false;
   // ptxas wants one instruction's accumulators to fit the registers that the kernel starts with.
   if (tiling.columns / 2 + 32 > tiling.even_registers()) return false;
   switch (tiling.multicast) {
@@ -166,6 +166,8 @@ bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_byte
   if (request.second) {
     tiling.second_stages = second_stages(request, tiling);
     if (tiling.second_stages == 0) return false;
+    tiling.second_overlaps = tiling.pingpong && request.second->shape.k > tiling.rows();
+    tiling.second_overlaps &= tiling.needed_registers() <= tiling.consumer_registers();
   }
   tiling.store_vector = store_vector(request);
   const int small = tiling.store_vector == 8 ? 32 : 16;
@@ -192,10 +194,10 @@ std::string initialiser(const Tiling& t) {
       "{{.consumers = {}, .pingpong = {}, .blocks = {}, .columns = {}, .split = {},\n"
       "      .multicast = hopper::Multicast({}), .resident = {}, .producers = {},\n"
       "      .spare_registers = {}, .stages = {}, .feed_bytes = {}, .second_stages = {},\n"
-      "      .piece = {}, .store_vector = {}}}",
+      "      .second_overlaps = {}, .piece = {}, .store_vector = {}}}",
       t.consumers, t.pingpong, t.blocks, t.columns, t.split, static_cast<int>(t.multicast),
-      t.resident, t.producers, t.spare_registers, t.stages, t.feed_bytes, t.second_stages, t.piece,
-      t.store_vector);
+      t.resident, t.producers, t.spare_registers, t.stages, t.feed_bytes, t.second_stages,
+      t.second_overlaps, t.piece, t.store_vector);
 }
 
 Step make_step(std::string_view name, const Request& request, const Tiling& tiling,

@@ -83,22 +83,51 @@ class SecondProduct {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     sync_named(barrier, kTileThreads);
 
+    const auto start = [&](Sums& into, u32 stage, int chunk) {
+      start_products<In, kLayout, kLayout, kSwizzleBytes / 32>(
+          into, stage + first_block(consumer) * kBlockBytes,
+          shared_address(middle) + chunk * kMiddleBlockBytes, chunk > 0);
+    };
+    if constexpr (kTiling.second_overlaps) {
+      overlap(sums, store, destination, start);
+    } else {
 #pragma unroll 1
-    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
-      const auto to = destination(row_tile);
-      store.prepare(to);
-      const auto start = [&](u32 stage, int chunk) {
-        start_products<In, kLayout, kLayout, kSwizzleBytes / 32>(
-            sums, stage + first_block(consumer) * kBlockBytes,
-            shared_address(middle) + chunk * kMiddleBlockBytes, chunk > 0);
-      };
-      multiply_stages(filters_, kChunks, start, [] {});
-      pin(sums);
-      store(sums, to);
+      for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+        const auto to = destination(row_tile);
+        store.prepare(to);
+        multiply_stages(
+            filters_, kChunks, [&](u32 stage, int chunk) { start(sums, stage, chunk); }, [] {});
+        pin(sums);
+        store(sums, to);
+      }
     }
   }
 
  private:
+  // Two sets of accumulators take turns. The filter is kept, so no stage needs releasing.
+  template <class Destination, class Start>
+  KILN_INLINE void overlap(Sums& even, TileStore<Last>& store, Destination destination,
+                           Start start) {
+    const auto start_tile = [&](Sums& into) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk, filters_.advance()) {
+        filters_.wait();
+        start(into, filters_.buffer(), chunk);
+      }
+    };
+    Sums odd;
+    start_tile(even);
+#pragma unroll
+    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+      const auto to = destination(row_tile);
+      store.prepare(to);
+      wait_products<0>();
+      pin(row_tile % 2 == 0 ? even : odd);
+      if (row_tile + 1 < kRowTiles) start_tile(row_tile % 2 == 0 ? odd : even);
+      store(row_tile % 2 == 0 ? even : odd, to);
+    }
+  }
+
   static KILN_INLINE int first_block(int consumer) {
     return kTiling.pingpong ? 0 : consumer * kBlocks;
   }

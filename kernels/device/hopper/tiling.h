@@ -29,9 +29,10 @@ struct Tiling {
   int producers = 1;         // warps
   int spare_registers = 40;  // what a consumer needs beside its accumulators
   int stages = 2;
-  int feed_bytes = 0;     // of all the operands' buffers
-  int second_stages = 0;  // of the second filter's ring, in a fused pair
-  int piece = 32;         // columns that the epilogue stages at a time
+  int feed_bytes = 0;            // of all the operands' buffers
+  int second_stages = 0;         // of the second filter's ring, in a fused pair
+  bool second_overlaps = false;  // its next product runs during each store, in more registers
+  int piece = 32;                // columns that the epilogue stages at a time
   // Elements in each store. 8 means 16-bit results transposed by stmatrix; others go through f32.
   int store_vector = 1;
 
@@ -43,6 +44,9 @@ struct Tiling {
   [[nodiscard]] KILN_CONSTEXPR int cluster() const { return split * pair(); }
 
   static constexpr int kProducerRegisters = 40;
+  [[nodiscard]] KILN_CONSTEXPR int needed_registers() const {
+    return accumulators() * (second_overlaps ? 2 : 1) + spare_registers;
+  }
   // Each quarter of an SM has 16384 registers for its share of the warps.
   [[nodiscard]] KILN_CONSTEXPR int even_registers() const {
     return 512 / ceil_div((4 * consumers + producers) * resident, 4) / 8 * 8;
@@ -50,8 +54,7 @@ struct Tiling {
   // Whether the producers, as a whole warpgroup, hand registers to the consumers. That costs
   // nothing, so it starts well before they run short.
   [[nodiscard]] KILN_CONSTEXPR bool rebalances() const {
-    return resident == 1 && consumers > 1 &&
-           accumulators() + spare_registers + 24 > even_registers();
+    return resident == 1 && consumers > 1 && needed_registers() + 24 > even_registers();
   }
   [[nodiscard]] KILN_CONSTEXPR int consumer_registers() const {
     if (!rebalances()) return smaller(even_registers(), 255);
