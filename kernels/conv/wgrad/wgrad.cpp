@@ -69,7 +69,12 @@ std::optional<double> estimate(const Request& request, Config config, const Slic
       .depth = kDepth / 16,
       .row_bytes = 1.0 * tiling.tile_blocks() * kBoxBytes,
       .column_bytes = 1.0 * config.column_boxes() * kBoxBytes};
-  return hopper::estimate_us(request, tiling, work) + slices.estimated_us();
+  // The model ties mirror images. The one that shares the wider tensor measures faster.
+  const bool x_is_wider = request.shape.c > request.shape.k;
+  const bool shares_wider =
+      tiling.multicast == (x_is_wider ? hopper::Multicast::kRows : hopper::Multicast::kColumns);
+  return hopper::estimate_us(request, tiling, work) * (shares_wider ? 0.995 : 1) +
+         slices.estimated_us();
 }
 
 std::vector<Variant> variants(const Request& request) {
