@@ -247,6 +247,7 @@ const KernelData& PackData::at(std::string_view name) const {
     throw Error(ErrorCode::kUnsupported, why->second);
   }
   std::vector<std::string_view> names;
+  names.reserve(kernels.size());
   for (const KernelData& kernel : kernels) names.emplace_back(kernel.spec.name);
   const std::size_t shown = std::min<std::size_t>(names.size(), 20);
   fail(ErrorCode::kNotFound, "{} has no kernel {}{}; it has {}{}{}", origin, quote(name),

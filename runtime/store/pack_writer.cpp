@@ -187,7 +187,7 @@ std::optional<std::string> foreign_file(const fs::path& folder) {
   std::error_code error;
   for (fs::recursive_directory_iterator it(folder, error), end; !error && it != end;
        it.increment(error)) {
-    const std::string path = it->path().lexically_relative(folder);
+    std::string path = it->path().lexically_relative(folder);
     if (!fs::is_directory(it->symlink_status(error)) && !written.contains(path)) return path;
   }
   if (error) throw_file_error("list", folder, error.value());

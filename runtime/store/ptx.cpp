@@ -47,8 +47,7 @@ class Tokens {
 // Zero unless all of `text` is a small number.
 int to_number(std::string_view text) {
   std::uint16_t value = 0;
-  const char* end = text.data() + text.size();
-  return std::from_chars(text.data(), end, value).ptr == end ? value : 0;
+  return std::from_chars(text.begin(), text.end(), value).ptr == text.end() ? value : 0;
 }
 
 int read_version(Tokens& tokens, std::string_view origin) {

@@ -41,7 +41,7 @@ constexpr std::array<std::string_view, 20> kStandardHeaders = {"array",
 
 // libcu++'s stand-in for a standard header: "cstdint" for <cstdint> and for <stdint.h>.
 std::optional<std::string> standard_header(const std::string& name) {
-  const std::string wanted = name.ends_with(".h") ? "c" + name.substr(0, name.size() - 2) : name;
+  std::string wanted = name.ends_with(".h") ? "c" + name.substr(0, name.size() - 2) : name;
   if (std::ranges::find(kStandardHeaders, wanted) == kStandardHeaders.end()) return std::nullopt;
   return wanted;
 }

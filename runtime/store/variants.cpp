@@ -86,6 +86,7 @@ void set_value(KernelSpec& spec, const std::string& name, const StaticValue& val
   const auto argument = std::ranges::find(spec.templates, name, &TemplateParam::name);
   if (argument == spec.templates.end()) {
     std::vector<std::string_view> known;
+    known.reserve(spec.templates.size() + spec.tunables.size());
     for (const TemplateParam& other : spec.templates) known.emplace_back(other.name);
     for (const Tunable& other : spec.tunables) known.emplace_back(other.name);
     fail(ErrorCode::kInvalidArgument,
@@ -216,8 +217,8 @@ std::optional<TuningKey> TuningKey::parse(std::string_view key) {
   for (std::string_view rest = key.substr(second + kSeparator.size()); !rest.empty();) {
     const std::string_view number = rest.substr(0, rest.find('x'));
     rest.remove_prefix(std::min(number.size() + 1, rest.size()));
-    const char* end = number.data() + number.size();
-    if (std::from_chars(number.data(), end, parsed.size.emplace_back()).ptr != end) return {};
+    const auto read = std::from_chars(number.begin(), number.end(), parsed.size.emplace_back());
+    if (read.ptr != number.end()) return {};
   }
   return parsed;
 }

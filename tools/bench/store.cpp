@@ -107,6 +107,7 @@ bool race(const fs::path& folder) {
   for (int number = 0; number < kRounds; ++number) {
     auto& round = shared<Round>();
     std::vector<pid_t> children;
+    children.reserve(kProcesses);
     for (Digest& image : round.images) {
       children.push_back(in_child([&] {
         await(round.go);
