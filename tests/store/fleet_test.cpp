@@ -111,7 +111,7 @@ TEST_F(Fleet, ThreadsAndFuturesShareOneCompile) {
   for (int i = 0; i < 8; ++i) {
     const auto pack = storing(std::to_string(i % 2));
     futures.push_back(resolver.compile_async(pack, "k", kHopper));
-    futures.push_back(std::async(
+    futures.emplace_back(std::async(
         std::launch::async, [&resolver, pack] { return resolver.compile(pack, "k", kHopper); }));
   }
   std::set<const std::string*> images;
