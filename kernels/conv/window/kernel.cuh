@@ -125,7 +125,7 @@ class Tile {
 };
 
 template <class Layer>
-__global__ void __launch_bounds__(Layer::kConfig.threads)
+__global__ void __launch_bounds__(Layer::kConfig.threads, 4)
     kernel(const __grid_constant__ window::Params params) {
   constexpr i64 kTile = Layer::kConfig.tile();
   const Shape shape = resolve<Layer>(params.common.extents);
