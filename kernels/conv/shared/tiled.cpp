@@ -147,7 +147,7 @@ std::optional<Config> configure(const Request& request, const Math& math, const 
         std::min(device.shared_per_block, device.shared_per_sm / resident - kReservedShared);
     for (config.stages = static_cast<int>(std::min<i64>(kMaxStages, useful)); config.stages >= 2;
          --config.stages) {
-      if (static_cast<std::size_t>(config.shared_bytes() + taken_bytes) <= budget) return config;
+      if (config.shared_bytes() + taken_bytes <= static_cast<int>(budget)) return config;
     }
   }
   return std::nullopt;

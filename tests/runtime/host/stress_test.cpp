@@ -28,7 +28,12 @@ TEST_F(Stress, RacingFirstUsesCompileAndLoadOnce) {
 
 TEST_F(Stress, SixteenThreadsMixAMillionOperations) {
   constexpr int kThreads = 16;
-  constexpr int kEach = 1'000'000 / kThreads;
+#ifdef __SANITIZE_THREAD__
+  constexpr int kOperations = 40'000;  // the full count takes TSan many minutes
+#else
+  constexpr int kOperations = 1'000'000;
+#endif
+  constexpr int kEach = kOperations / kThreads;
   std::vector<KernelPack> packs;
   packs.reserve(12);
   for (std::uint32_t i = 0; i < 12; ++i) packs.push_back(distinct_pack(i));
@@ -58,7 +63,7 @@ TEST_F(Stress, SixteenThreadsMixAMillionOperations) {
     EXPECT_EQ(out.read()[0], last);
   });
   manager.trim_to(0);
-  EXPECT_GT(manager.statistics().loads, 10'000U);
+  EXPECT_GT(manager.statistics().loads, kOperations / 100U);
   EXPECT_EQ(manager.statistics().modules, 0U);
   EXPECT_EQ(fake::live_modules(), 0U);
 }
