@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/mma.cuh"
 #include "device/tiled/pipeline.cuh"
 
 // The tiled implicit GEMM on the tensor cores of sm_80 and later: f16, bf16, and f32 as TF32.
@@ -33,7 +34,8 @@ class Math {
       for (int i = 0; i < kRowFragments; ++i) {
 #pragma unroll
         for (int j = 0; j < 2 * kColumnFragments; ++j) {
-          multiply(sums_[i][j], left[i], right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
+          multiply_add<In>(sums_[i][j], left[i], right[j / 2][j % 2 * 2],
+                           right[j / 2][j % 2 * 2 + 1]);
         }
       }
       load_next(part, kParts);
@@ -83,28 +85,11 @@ class Math {
 #pragma unroll
       for (int i = 0; i < 4; ++i) fragment[i] = __float_as_uint(own[quarter<kIsA, Tile>(i)]);
     }
-    if constexpr (sizeof(In) == 4) {  // the tensor core would truncate
+    if constexpr (sizeof(In) == 4) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(__uint_as_float(fragment[i])));
+      for (int i = 0; i < 4; ++i) fragment[i] = round_to_tf32(fragment[i]);
     }
     return fragment;
-  }
-
-  static KILN_INLINE void multiply(float (&d)[4], const Fragment& a, u32 b0, u32 b1) {
-#define KILN_MMA(shape, type)                                      \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (kSame<In, Half>) {
-      KILN_MMA("m16n8k16", "f16");
-    } else if constexpr (kSame<In, BFloat16>) {
-      KILN_MMA("m16n8k16", "bf16");
-    } else {
-      KILN_MMA("m16n8k8", "tf32");
-    }
-#undef KILN_MMA
   }
 
   float sums_[kRowFragments][2 * kColumnFragments][4] = {};
