@@ -179,7 +179,8 @@ std::vector<AlgorithmInfo> list_algorithms(const Problem& problem, const DeviceI
   std::vector<Choice> choices;
   infos.reserve(kAlgorithms.size());
   for (const Algorithm* algorithm : kAlgorithms) {
-    infos.push_back({std::string(algorithm->name), collect(*algorithm, request, options.algorithm, choices)});
+    infos.push_back(
+        {std::string(algorithm->name), collect(*algorithm, request, options.algorithm, choices)});
   }
   return infos;
 }

@@ -13,6 +13,7 @@
 #include "conv/algorithm.h"
 #include "conv/parallel.h"
 #include "formats/notation.h"
+#include "kiln/error.h"
 #include "verify/cache_warmer.h"
 #include "verify/compile.h"
 #include "verify/random_problem.h"
