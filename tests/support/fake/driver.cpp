@@ -92,6 +92,8 @@ const std::vector<DeviceInfo>& devices() {
     for (const char* arch : {"sm_90", "sm_90", "sm_75", "sm_80", "sm_86", "sm_89", "sm_120"}) {
       made->push_back(DeviceInfo::named(arch));
     }
+    if (const char* arch = std::getenv("KILN_FAKE_ARCH")) made->front() = DeviceInfo::named(arch);
+    if (const char* sms = std::getenv("KILN_FAKE_SMS")) made->front().sm_count = std::stoi(sms);
     return made;
   }();
   return *list;

@@ -64,6 +64,7 @@ void load(CUmodule* module, const void* image, unsigned count, CUjit_option* opt
   }
   wait_for(context);
   Module made{&context, std::move(info)};
+  if (models_of_image != nullptr) made.models = models_of_image(whole_image(image));
   for (const VariableSymbol& variable : find_variables(whole_image(image))) {
     if (variable.size != 0) made.variables[variable.symbol] = add_allocation(variable.size, true);
   }
@@ -94,7 +95,7 @@ void get_function(CUfunction* function, CUmodule handle, const char* symbol) {
   const auto entry = std::ranges::find(module.image.entries, symbol, &ImageEntry::symbol);
   require(entry != module.image.entries.end(), CUDA_ERROR_NOT_FOUND);
   if (!module.functions.contains(symbol)) {
-    Function made{module.context, handle, *entry};
+    Function made{module.context, handle, *entry, module.models[symbol]};
     for (const auto& [part, model] : state().models) {
       if (entry->symbol.find(part) != std::string::npos) made.model = model;
     }

@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <cstdlib>
 
 #include "support/fake/state.h"
+#include "support/fake/tensor_map.h"
 
 namespace kiln::fake {
 namespace {
@@ -102,10 +104,10 @@ void pointer_attributes(unsigned count, CUpointer_attribute* attributes, void** 
   }
 }
 
-// The rules of cuda.h that both kinds of map share. Like the real one, it starts with the address.
-void encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
-            const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* steps,
-            cuuint32_t inner, CUtensorMapSwizzle swizzle) {
+// The rules of cuda.h that both kinds of map share.
+EncodedMap encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                  const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* steps,
+                  cuuint32_t inner, CUtensorMapSwizzle swizzle, CUtensorMapFloatOOBfill fill) {
   constexpr std::array<unsigned, 13> kElementBytes = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
   require(devices()[current().device].arch.major >= 9, CUDA_ERROR_NOT_SUPPORTED);
   require(reinterpret_cast<std::uintptr_t>(map) % 64 == 0 && rank >= 1 && rank <= 5);
@@ -117,16 +119,36 @@ void encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* a
   const unsigned row = inner * kElementBytes.at(type);
   require(inner >= 1 && inner <= 256 && row % 16 == 0);
   require(swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || row <= 16U << swizzle);
-  *map = {{reinterpret_cast<cuuint64_t>(address), 1ULL << 21, sizes[0]}};
+  EncodedMap encoded{.address = reinterpret_cast<cuuint64_t>(address),
+                     .inner_size = sizes[0],
+                     .rank = static_cast<std::uint8_t>(rank),
+                     .element_bytes = static_cast<std::uint8_t>(kElementBytes.at(type)),
+                     .swizzle_bytes = static_cast<std::uint8_t>(16U << swizzle),
+                     .fills_nan = fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                     .rounds_to_tf32 = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32};
+  std::copy_n(strides, rank - 1, encoded.strides.begin());
+  std::copy_n(steps, rank, encoded.steps.begin());
+  for (cuuint32_t axis = 0; axis < rank; ++axis) encoded.last[axis] = sizes[axis] - 1;
+  return encoded;
+}
+
+void write_map(CUtensorMap* map, const EncodedMap& encoded) {
+  static_assert(sizeof encoded <= sizeof *map &&
+                std::has_unique_object_representations_v<EncodedMap>);
+  *map = {};
+  std::memcpy(map->opaque, &encoded, sizeof encoded);
 }
 
 void encode_tiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
                   const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                   const cuuint32_t* steps, CUtensorMapInterleave /*interleave*/,
                   CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
-                  CUtensorMapFloatOOBfill /*fill*/) {
-  encode(map, type, rank, address, sizes, strides, steps, box[0], swizzle);
+                  CUtensorMapFloatOOBfill fill) {
+  EncodedMap encoded =
+      encode(map, type, rank, address, sizes, strides, steps, box[0], swizzle, fill);
   for (cuuint32_t axis = 0; axis < rank; ++axis) require(box[axis] >= 1 && box[axis] <= 256);
+  std::copy_n(box, rank, encoded.box.begin());
+  write_map(map, encoded);
 }
 
 void encode_im2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
@@ -134,14 +156,20 @@ void encode_im2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, 
                    const int* upper, cuuint32_t channels, cuuint32_t pixels,
                    const cuuint32_t* steps, CUtensorMapInterleave /*interleave*/,
                    CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
-                   CUtensorMapFloatOOBfill /*fill*/) {
-  encode(map, type, rank, address, sizes, strides, steps, channels, swizzle);
+                   CUtensorMapFloatOOBfill fill) {
+  EncodedMap encoded =
+      encode(map, type, rank, address, sizes, strides, steps, channels, swizzle, fill);
   require(rank >= 3 && pixels >= 1 && pixels <= 1024);
   const int limit = std::array{32768, 128, 16}.at(rank - 3);
   for (cuuint32_t axis = 0; axis + 2 < rank; ++axis) {
     for (const int corner : {lower[axis], upper[axis]}) require(corner >= -limit && corner < limit);
     require(static_cast<std::int64_t>(sizes[axis + 1]) + upper[axis] > lower[axis]);
   }
+  encoded.im2col = true;
+  encoded.box = {static_cast<std::uint16_t>(channels), static_cast<std::uint16_t>(pixels)};
+  std::copy_n(lower, rank - 2, encoded.lower.begin());
+  std::copy_n(upper, rank - 2, encoded.upper.begin());
+  write_map(map, encoded);
 }
 
 }  // namespace

@@ -61,11 +61,17 @@ struct Queue {
   std::optional<Capture> capture;
 };
 
+using Models = std::map<std::string, KernelModel>;
+
+// Null unless the emulator is linked in. It gives the models of an image's kernels, by symbol.
+inline Models (*models_of_image)(std::string_view image) = nullptr;
+
 struct Module {
   Context* context = nullptr;
   ImageInfo image;
   std::map<std::string, CUfunction> functions;
   std::map<std::string, CUdeviceptr> variables;  // of a cubin; they start as zeros
+  Models models;
 };
 
 struct Function {
@@ -107,7 +113,7 @@ struct State {
   std::map<CUgraphExec, Graph> graph_execs;
   std::map<CUuserObject, std::shared_ptr<UserObject>> user_objects;  // the callers' references
 
-  std::map<std::string, KernelModel> models;
+  Models models;
   std::deque<Launched> launches;
   std::map<std::string_view, std::uint64_t> calls;
   std::vector<std::string> violations;

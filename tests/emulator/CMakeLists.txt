@@ -1,0 +1,31 @@
+# Under a sanitizer the emulator would take too long, and check only itself.
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize OR NOT TARGET kiln_tools)
+  return()
+endif()
+find_library(KILN_NVRTC_LIBRARY NAMES libnvrtc.so.13 libnvrtc.so.12
+             HINTS ${KILN_NVRTC_INCLUDE_DIR}/.. PATH_SUFFIXES lib64 lib)
+if(NOT KILN_NVRTC_LIBRARY)
+  message(STATUS "Leaving out the emulator, since there is no NVRTC beside nvrtc.h")
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp ops/*.cpp)
+add_library(kiln_emulator STATIC ${sources})
+kiln_configure_target(kiln_emulator)
+target_include_directories(kiln_emulator PUBLIC .. ${PROJECT_SOURCE_DIR}/runtime/include)
+target_link_libraries(kiln_emulator PUBLIC kiln_dependencies)
+# Its speed comes from vectorised loops over the lanes. Kernels say for themselves what is fused.
+target_compile_options(kiln_emulator PRIVATE -O2 -march=native -ftree-vectorize -ffp-contract=off)
+
+add_library(kiln_emulated_driver SHARED hooks/driver.cpp)
+kiln_configure_fake_driver(kiln_emulated_driver)
+target_link_libraries(kiln_emulated_driver PRIVATE kiln_emulator)
+
+add_library(nvrtc_to_ptx MODULE hooks/nvrtc.cpp)
+kiln_configure_target(nvrtc_to_ptx)
+target_compile_definitions(nvrtc_to_ptx PRIVATE KILN_REAL_NVRTC="${KILN_NVRTC_LIBRARY}")
+target_link_libraries(nvrtc_to_ptx PRIVATE kiln_dependencies ${KILN_NVRTC_LIBRARY})
+set_target_properties(nvrtc_to_ptx PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+configure_file(emulate.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulate @ONLY)
+add_custom_target(emulate DEPENDS kiln_emulated_driver nvrtc_to_ptx)
