@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include "conv/shared/tiled.h"
 
 namespace kiln::conv {
@@ -16,16 +14,6 @@ constexpr tiled::Tile kTiles[] = {
     {32, 32, 64, 16, 16, 4},
 };
 
-std::string refusal(const Request& request) {
-  if (request.device.arch.major < 8)
-    return fmt::format("needs sm_80 or later, not {}", request.device.arch.name());
-  if (request.element_bytes() != 2 && !request.tf32) {
-    return fmt::format("needs f16, bf16, or f32 with TF32 allowed, not strict {}",
-                       to_string(request.type));
-  }
-  return tiled::refusal(request);
-}
-
 std::vector<Variant> variants(const Request& request) {
   // With f32 sums, for each SM. The data-centre cards (minor 0, Blackwell's 12.0 aside) have more.
   const Arch arch = request.device.arch;
@@ -39,7 +27,7 @@ std::vector<Variant> variants(const Request& request) {
 const Algorithm kMma{.name = "mma",
                      .serves = Serves::kBoth,
                      .uses_tensor_cores = true,
-                     .refusal = refusal,
+                     .refusal = tiled::tensor_core_refusal,
                      .variants = variants};
 
 }  // namespace kiln::conv

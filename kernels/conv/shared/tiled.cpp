@@ -296,6 +296,16 @@ std::string refusal(const Request& request) {
   return fusion_refusal(request);
 }
 
+std::string tensor_core_refusal(const Request& request) {
+  if (request.device.arch.major < 8)
+    return fmt::format("needs sm_80 or later, not {}", request.device.arch.name());
+  if (request.element_bytes() != 2 && !request.tf32) {
+    return fmt::format("needs f16, bf16, or f32 with TF32 allowed, not strict {}",
+                       to_string(request.type));
+  }
+  return refusal(request);
+}
+
 std::vector<Variant> variants(const Request& request, const Math& math) {
   if (request.second) return pair_variants(request, math);
   std::vector<Variant> all;
