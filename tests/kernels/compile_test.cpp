@@ -91,6 +91,20 @@ TEST(Compile, Mma) {
   expect_clean("sm_120", {{kSmall, "mma"}, {kLarge, "mma", "", true}});
 }
 
+TEST(Compile, Narrow) {
+  const auto grouped = [](Pass pass, std::int64_t stride) {
+    return Layer{.pass = pass,
+                 .x = {32, 192, 30, 26},
+                 .w = {192, 8, 3, 3},
+                 .window = {.stride = {stride}, .pad_low = {1}, .groups = 24}};
+  };
+  const Layer volume{.x = {1, 32, 40, 64, 96}, .w = {32, 32, 3, 3, 3}, .epilogue = kBiasRelu};
+  expect_clean("h100", {{grouped(Pass::kForward, 1), "narrow", "staged"},
+                        {grouped(Pass::kBackwardFilter, 1), "narrow", "sliced"},
+                        {volume, "narrow"}});
+  expect_clean("sm_80", {{grouped(Pass::kBackwardData, 2), "narrow", "", true}});
+}
+
 TEST(Compile, FmaAndDirect) {
   const Layer doubles{
       .type = DataType::kF64,

@@ -184,6 +184,48 @@ TEST(Selection, EveryCandidateFitsItsDeviceAndItsWorkspace) {
   }
 }
 
+TEST(Selection, NarrowSaysWhatItDoesNotTake) {
+  const auto why = [](const Layer& layer) {
+    return refusal(layer, "h100", "narrow", {.algorithm = "narrow"});
+  };
+  EXPECT_EQ(why(Layer{}), "");
+  EXPECT_THAT(why({.x = {8, 136, 28, 20}, .w = {256, 136, 3, 3}}), HasSubstr("not 136 by 256"));
+  EXPECT_THAT(why({.layout = Layout::kChannelsFirst}), HasSubstr("x's channel stride is 560"));
+  EXPECT_THAT(why({.window = {.stride = {9}}}), HasSubstr("up to 8, not 9"));
+  EXPECT_THAT(
+      why({.pass = Pass::kBackwardFilter, .type = DataType::kF32, .math = MathMode::kAllowTf32}),
+      HasSubstr("TF32"));
+}
+
+TEST(Selection, NarrowCandidatesFitTheirDeviceAtAnySize) {
+  for (const char* device : {"sm_90a", "sm_86"}) {
+    for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
+      for (const std::int64_t width : {4, 24, 64}) {
+        const auto request_for = [&](const Dims& x) {
+          const Layer layer{.pass = pass,
+                            .x = x,
+                            .w = {384, width, 3, 3},
+                            .window = {.pad_low = {1}, .groups = 384 / width}};
+          return make_request(validated(layer), DeviceInfo::named(device),
+                              {.runtime_shapes = true});
+        };
+        const Request planned = request_for({8, 384, 28, 20}),
+                      other = request_for({1, 384, 3, 777});
+        std::set<std::string> names;
+        for (const Choice& choice : rank_choices(planned, "narrow")) {
+          SCOPED_TRACE(choice.name());
+          EXPECT_TRUE(names.insert(choice.name()).second);
+          const Steps first = choice.build(planned).value(), second = choice.build(other).value();
+          EXPECT_EQ(workspace_of(first), choice.variant.workspace);
+          EXPECT_EQ(first[0].kernel.text, second[0].kernel.text);
+          check_steps(first, planned.device);
+          check_steps(second, other.device);
+        }
+      }
+    }
+  }
+}
+
 TEST(Selection, RunTimeShapesCompileNoSizeIn) {
   for (const Pass pass :
        {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter, Pass::kBackwardBias}) {

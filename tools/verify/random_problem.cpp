@@ -114,6 +114,27 @@ void shape_thin(Dice& dice, Sketch& sketch) {
   }
 }
 
+// Small groups of any width, thin dense layers, and heads.
+void shape_narrow(Dice& dice, Sketch& sketch) {
+  const auto channels = [&] {
+    return dice.percent(80) ? dice.among<std::int64_t>({4, 4, 8, 8, 16, 16, 24, 32, 32, 48, 64})
+                            : dice.between(1, 20);
+  };
+  sketch.window.groups = dice.percent(35) ? 1 : dice.among({2, 3, 4, 6, 8, 9, 16, 32});
+  sketch.group_c = channels();
+  sketch.group_k = dice.percent(55) ? sketch.group_c : channels();
+  if (sketch.window.groups == 1 && dice.percent(35)) {
+    sketch.group_c = aligned_channels(dice, 192);
+    sketch.group_k = dice.between(1, 5);
+  }
+  sketch.n = dice.between(1, dice.among({3, 10}));
+  const std::int64_t work = sketch.n * sketch.window.groups * sketch.group_c * sketch.group_k;
+  const double pixels =
+      std::clamp(dice.among({2e5, 4e6}) / static_cast<double>(work), 50.0, 4000.0);
+  add_axes(dice, sketch,
+           {2, side(sketch, pixels), sketch.rank == 3 ? 3 : dice.among({3, 3, 7}), 3});
+}
+
 void shape_long_filter(Dice& dice, Sketch& sketch) {
   sketch.rank = 1;
   sketch.type = DataType::kF32;
@@ -171,12 +192,7 @@ Sketch random_sketch(Dice& dice, ProblemKind kind) {
       add_axes(dice, sketch,
                {3, side(sketch, 1200), sketch.rank == 3 ? 3 : dice.among({7, 7, 15, 31})});
       break;
-    case kGrouped:
-      sketch.window.groups = dice.among({2, 3, 4, 8, 16, 32});
-      sketch.group_c = 4 << dice.between(0, sketch.window.groups > 8 ? 2 : 4);
-      sketch.group_k = dice.percent(70) ? sketch.group_c : 4 << dice.between(0, 3);
-      add_axes(dice, sketch, {3, side(sketch, 500), 3});
-      break;
+    case kNarrow: shape_narrow(dice, sketch); break;
     case kLongFilter: shape_long_filter(dice, sketch); break;
     default:
       sketch.layout = kind == kChannelsFirst ? Layout::kChannelsFirst : Layout::kChannelsLast;
@@ -265,7 +281,7 @@ void add_second(Dice& dice, Call& call, const Sketch& first, bool exact) {
 }  // namespace
 
 ProblemKind random_kind(Dice& dice) {
-  constexpr std::array kPercent = {15, 34, 5, 7, 6, 4, 7, 4, 7, 11};  // in the order of the enum
+  constexpr std::array kPercent = {15, 30, 5, 7, 6, 4, 7, 8, 7, 11};  // in the order of the enum
   std::int64_t left = dice.between(0, 99);
   std::size_t kind = 0;
   while ((left -= kPercent.at(kind)) >= 0) ++kind;

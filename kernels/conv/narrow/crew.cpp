@@ -1,0 +1,181 @@
+#include "conv/narrow/crew.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <numeric>
+
+namespace kiln::conv::narrow {
+namespace {
+
+using device::Shape;
+using device::strips::Cover;
+using device::strips::kLineBytes;
+
+constexpr int kReservedShared = 1024;  // the driver's, for each CTA
+
+// From the fits of the other algorithms and from published rates; none is fitted to these kernels.
+// Rates are for each SM and clock.
+constexpr double kClocksPerUs = 1650;
+constexpr double kL2Bytes = 42;
+constexpr double kLoadLatency = 1600;
+constexpr double kBarrierClocks = 200;
+constexpr double kDramBytesPerUs = 2.75e6;
+constexpr double kStartUs = 1.4;
+
+// Of an SM, for an mma.sync of 16 x 8 x 32 bytes with f32 sums.
+double clocks_per_product(Arch arch) {
+  if (arch.minor != 0 || arch.major == 12) return 8;
+  return arch.major == 8 ? 2 : 1.6;
+}
+
+// Of things that overlap, but not perfectly.
+double together(double a, double b, double c = 0) {
+  const auto fourth = [](double time) { return time * time * time * time; };
+  return std::sqrt(std::sqrt(fourth(a) + fourth(b) + fourth(c)));
+}
+
+// The pixels that all tiles read. Other things being equal, a wide tile reads longer runs.
+double pixels_read(const Shape& shape, const Tile& tile) {
+  const Patch patch{tile, walk_of(shape, 0), walk_of(shape, 1)};
+  const Cover cover(shape, tile);
+  return 1.0 * cover.count.w * cover.count.h * cover.count.plane * tile.planes * patch.rows() *
+         (patch.slots_of(0) + 0.5);
+}
+
+std::optional<Tile> best_tile(const Request& request, int strips, int rows) {
+  const Shape& shape = request.shape;
+  if (shape.rank == 1 && (request.runtime_shapes || positions_on(shape, 0) >= 8 * strips * rows))
+    return Tile{.rows = rows, .across = strips, .folded = true};
+  std::optional<Tile> best;
+  for (int across = 1; across <= strips; ++across) {
+    for (int down = 1; across * down <= strips; ++down) {
+      const Tile tile{rows, across, down, strips / (across * down), shape.rank == 1};
+      if (strips % (across * down) != 0 || (request.runtime_shapes && tile.planes > 1)) continue;
+      // The filter gradient leaves out rows past the edge for both of a warp's strips at once.
+      if (!request.gathers() && tile.abreast() % 2 != 0) continue;
+      if (!best || pixels_read(shape, tile) < pixels_read(shape, *best)) best = tile;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+int groups_to_pack(const Request& request, std::initializer_list<int> channels) {
+  constexpr int kMostChannels = 64;
+  const int vector = kVectorBytes / request.element_bytes(), least = std::min(channels);
+  int packed = 1;
+  for (const int count : channels) packed = std::max(packed, vector / std::gcd(vector, count));
+  if (i64{packed} * least > kMostChannels) return 1;
+  while (packed * least * request.element_bytes() < kDepthBytes) packed *= 2;
+  return std::min(packed, request.shape.groups);
+}
+
+bool has_vectors(const Request& request, bool of_x, int packed) {
+  const Shape& shape = request.shape;
+  const int channels = (of_x ? shape.c : shape.k) * std::gcd(packed, shape.groups);
+  return channel_vector(request, of_x ? shape.extents.x_strides : shape.extents.y_strides, channels,
+                        request.type) == kVectorBytes / request.element_bytes();
+}
+
+std::vector<Tile> tiles_for(const Request& request, int roles, int most_rows) {
+  const Shape& shape = request.shape;
+  const i64 height =
+      shape.rank == 1 ? ceil_div<i64>(positions_on(shape, 0), 8) : positions_on(shape, 1);
+  std::vector<Tile> tiles;
+  for (int rows = 1; rows <= most_rows; ++rows) {
+    // Fewer rows would cover the image in as many strips.
+    const bool wasteful = ceil_div(height, ceil_div<i64>(height, rows)) < rows;
+    const bool general = request.runtime_shapes || (shape.rank == 1 && height > most_rows);
+    if (general ? (rows & (rows - 1)) != 0 : wasteful) continue;
+    for (int pairs = kMostWarps / roles; pairs > 0 && pairs * roles >= 3; pairs /= 2) {
+      if (const auto tile = best_tile(request, 2 * pairs, rows)) tiles.push_back(*tile);
+    }
+  }
+  return tiles;
+}
+
+bool fit(Crew& crew, const Request& request, const Footprint& footprint, i64 steps) {
+  constexpr int kMostStages = 4, kMostRegisters = 255;
+  const DeviceInfo& device = request.device;
+  // Each quarter of an SM has registers of its own.
+  const int threads = round_up(footprint.warps * crew.resident, 4) * 32;
+  if (threads > device.max_threads_per_sm ||
+      footprint.registers > std::min(kMostRegisters, device.registers_per_sm / threads / 8 * 8))
+    return false;
+  const auto budget = static_cast<i64>(
+      std::min(device.shared_per_block, device.shared_per_sm / crew.resident - kReservedShared));
+  crew.stages = request.runtime_shapes ? kMostStages
+                                       : static_cast<int>(std::clamp<i64>(steps, 2, kMostStages));
+  while (crew.stages >= 2 && footprint.shared_bytes(crew.stages) > budget) --crew.stages;
+  return crew.stages >= 2;
+}
+
+int ctas_per_slab(const Request& request, const Crew& crew, int slabs) {
+  return std::clamp(request.device.sm_count * crew.resident / slabs, 1,
+                    Cover(request.shape, crew.tile).tiles());
+}
+
+// CTAs have equal shares, so an SM that took one more than its residency would finish late. A
+// dependent launch would let it, so they ask for enough shared memory to prevent that.
+Geometry geometry_of(const Request& request, const Crew& crew, const Footprint& footprint,
+                     i64 ctas) {
+  const DeviceInfo& device = request.device;
+  const auto excluding = static_cast<i64>(device.shared_per_sm) / (crew.resident + 1);
+  return {.grid = {ctas},
+          .block = {32 * footprint.warps},
+          .shared = std::max(footprint.shared_bytes(crew.stages),
+                             2 * ctas > device.sm_count ? excluding : 0)};
+}
+
+double traffic_of(const Patch& patch, bool vectors) {
+  const double bytes = 1.0 * patch.bytes() * patch.bundles * patch.run_bytes / patch.slot_bytes();
+  return vectors ? bytes : 2 * bytes;
+}
+
+double scatter_of(const Request& request, int run_bytes, int channels) {
+  if (run_bytes >= i64{request.shape.groups} * channels * request.element_bytes()) return 0;
+  return std::clamp(1.0 * kLineBytes / run_bytes - 1, 0.0, 7.0);
+}
+
+double estimate_us(const Request& request, const Crew& crew, const Work& work) {
+  const auto on_sm = static_cast<double>(ceil_div<i64>(work.ctas, request.device.sm_count));
+  const int resident = static_cast<int>(std::min<double>(on_sm, crew.resident));
+  const int warps = work.warps * resident;
+  const double arriving = work.step_bytes * (1 + work.read_scatter / 4) / kL2Bytes;
+
+  // A warp alone on its tensor core leaves it idle whenever it waits.
+  const double products = work.products * clocks_per_product(request.device.arch) *
+                          round_up(warps, 4) / resident * (warps <= 4 ? 1.25 : 1);
+  const double wavefronts =
+      work.warps * (4 * work.matrix_loads + work.store_clocks) + work.step_bytes / kLineBytes;
+  const double idle = kBarrierClocks * work.barriers + work.warps * work.store_clocks;
+  const double step = together(together(products, wavefronts) + idle / resident, arriving,
+                               (kLoadLatency + arriving) / ((crew.stages - 1) * resident));
+  const auto steps = static_cast<double>(work.steps);
+  const double chip = on_sm * steps * step / kClocksPerUs;
+  const double memory =
+      request.bytes_moved() / kDramBytesPerUs * (1 + (work.read_scatter + work.write_scatter) / 40);
+  // The first patch hides behind no products, and the last products behind no patch.
+  return kStartUs + together(chip, memory) + std::min(chip, memory) / (steps + 1) +
+         on_sm * work.once_bytes / kL2Bytes / kClocksPerUs;
+}
+
+std::string name_of(const Crew& crew) {
+  const Tile& tile = crew.tile;
+  return fmt::format("rows{}/patch{}x{}x{}/resident{}", tile.rows, tile.planes, tile.height(),
+                     tile.width(), crew.resident);
+}
+
+std::string initialiser(const Crew& crew) {
+  const Tile& t = crew.tile;
+  return fmt::format(
+      "{{.tile = {{.rows = {}, .across = {}, .down = {}, .planes = {}, .folded = {}}},\n"
+      "      .packed = {}, .bundles = {}, .stages = {}, .resident = {}, .staggered = {}, "
+      ".store_vector = {}}}",
+      t.rows, t.across, t.down, t.planes, t.folded, crew.packed, crew.bundles, crew.stages,
+      crew.resident, crew.staggered, crew.store_vector);
+}
+
+}  // namespace kiln::conv::narrow

@@ -1,0 +1,174 @@
+#include <fmt/format.h>
+
+#include "conv/narrow/crew.h"
+#include "conv/shared/filter_steps.h"
+#include "conv/shared/hopper_cost.h"
+
+namespace kiln::conv::narrow {
+namespace {
+
+using device::Shape;
+using device::strips::Cover;
+using Config = device::strips::GradientConfig;
+
+constexpr int kMostFragments = 48;  // of four registers
+constexpr int kFragmentBytes = 16 * 8 * sizeof(float);
+
+struct Choice {
+  Config config;
+  bool sliced;
+};
+
+void choose_vectors(Config& config, const Request& request) {
+  config.x.vectors = has_vectors(request, true, config.crew.packed);
+  config.y.vectors = has_vectors(request, false, config.crew.packed);
+  config.crew.store_vector = std::min(output_vector(request), 2);
+}
+
+// No more than it takes for the busiest CTA to have fewest tiles.
+Slices slices_for(const Config& config, const Request& request, bool sliced) {
+  const int tiles = Cover(request.shape, config.crew.tile).tiles();
+  const int most = ctas_per_slab(request, config.crew, config.slabs(request.shape));
+  return {request, sliced ? ceil_div(tiles, ceil_div(tiles, most)) : 0};
+}
+
+// Of x, that a warp reads in a tile.
+int rows_read(const Config& config, const Shape& shape) {
+  return std::min(config.x_patch(shape).strip_rows(), config.crew.tile.rows * shape.axes[1].filter);
+}
+
+Footprint footprint_of(const Config& config, const Request& request) {
+  const Shape& shape = request.shape;
+  const int window_rows = std::min(rows_read(config, shape), walk_of(shape, 1).reach + 1);
+  const int window = window_rows * config.tap_columns(shape) * config.x.blocks;
+  const int spare = 48 + (request.runtime_shapes ? 16 : 0);
+  return {.warps = config.warps(),
+          .registers = 4 * (config.fragments(shape) + window + config.y.blocks) + spare,
+          .stage_bytes = config.x_patch(shape).bytes() + config.y_patch().bytes(),
+          .kept_bytes = device::strips::kLineBytes,
+          .final_bytes = i64{config.warps()} * config.fragments(shape) * kFragmentBytes};
+}
+
+std::string initialiser(const Config::Side& side) {
+  return fmt::format("{{.blocks = {}, .parts = {}, .vectors = {}}}", side.blocks, side.parts,
+                     side.vectors);
+}
+
+std::optional<Steps> build(Choice choice, const Request& original) {
+  Config& config = choice.config;
+  const Slices slices = slices_for(config, original, choice.sliced);
+  const Request request = slices.request();
+  choose_vectors(config, request);
+  const KernelTemplate kernel{
+      "narrow_gradient", "conv/narrow/gradient.cuh", "strips::GradientConfig",
+      fmt::format("{{.crew = {},\n      .x = {},\n      .y = {}, .tap_parts = {}}}",
+                  narrow::initialiser(config.crew), initialiser(config.x), initialiser(config.y),
+                  config.tap_parts)};
+  const i64 ctas = i64{config.slabs(request.shape)} * slices.count();
+  return slices.finish(make_step(
+      kernel, request, geometry_of(request, config.crew, footprint_of(config, request), ctas),
+      slices.params()));
+}
+
+// Completes a choice that has its channels, tile and residency.
+std::optional<double> fit_and_estimate(Choice& choice, const Request& request) {
+  const Shape& shape = request.shape;
+  Config& config = choice.config;
+  Crew& crew = config.crew;
+  const Slices slices = slices_for(config, request, choice.sliced);
+  const int steps = ceil_div(Cover(shape, crew.tile).tiles(), slices.count());
+  const Footprint footprint = footprint_of(config, request);
+  if (choice.sliced != slices.uses_workspace() || !fit(crew, request, footprint, steps))
+    return std::nullopt;
+  crew.staggered = crew.resident == 1 && config.warps() > 4 && crew.stages > 2;
+
+  const double scatter = (scatter_of(request, crew.bundles * config.x.bytes(), shape.c) +
+                          scatter_of(request, crew.bundles * config.y.bytes(), shape.k)) /
+                         2;
+  const int x_loads = rows_read(config, shape) * config.tap_columns(shape) * config.x.blocks;
+  return slices.estimated_us() +
+         estimate_us(request, crew,
+                     {.warps = config.warps(),
+                      .ctas = i64{config.slabs(shape)} * slices.count(),
+                      .steps = steps,
+                      .products = 1.0 * crew.tile.rows * config.fragments(shape),
+                      .matrix_loads = 1.0 * x_loads + crew.tile.rows * config.y.blocks,
+                      .step_bytes = traffic_of(config.x_patch(shape), config.x.vectors) +
+                                    traffic_of(config.y_patch(), config.y.vectors),
+                      .once_bytes = static_cast<double>(footprint.final_bytes),
+                      .read_scatter = scatter});
+}
+
+std::vector<Config::Side> sides_for(int channels) {
+  const int count = ceil_div(channels, Config::kBlock);
+  std::vector<Config::Side> sides;
+  for (int blocks = 1; blocks <= 2; ++blocks) {
+    for (int parts = 1; parts * blocks <= std::min(count, kMostSlotBytes / Config::kBlockBytes);
+         ++parts) {
+      if (count % (parts * blocks) == 0) sides.push_back({blocks, parts});
+    }
+  }
+  return sides;
+}
+
+// The ways to share out a plane of the filter among a CTA's warps.
+std::vector<Config> filter_splits(const Request& request) {
+  const Shape& shape = request.shape;
+  const int packed = groups_to_pack(request, {shape.c, shape.k});
+  std::vector<Config> splits;
+  for (const Config::Side& x : sides_for(packed * shape.c)) {
+    for (const Config::Side& y : sides_for(packed * shape.k)) {
+      Config config{.crew = {.packed = packed}, .x = x, .y = y};
+      // By the sums, and a fragment of x for each tap.
+      const auto crowded = [&] {
+        return config.fragments(shape) + config.fragments(shape) / (2 * y.blocks) > kMostFragments;
+      };
+      while (crowded() && config.tap_columns(shape) > 1) ++config.tap_parts;
+      if (crowded()) continue;
+      choose_vectors(config, request);
+      const bool whole = config.x_blocks(shape) * config.y_blocks(shape) == 1;
+      const int most_bundles = std::min(whole ? ceil_div(shape.groups, packed) : 1,
+                                        kMostSlotBytes / std::max(x.bytes(), y.bytes()));
+      for (; config.crew.bundles <= most_bundles && config.roles() <= kMostWarps;
+           config.crew.bundles *= 2) {
+        splits.push_back(config);
+      }
+    }
+  }
+  return splits;
+}
+
+}  // namespace
+
+std::vector<Variant> gradient_variants(const Request& request) {
+  constexpr int kMostRows = 16, kMostProducts = 320;  // that are unrolled
+  hopper::Finalists<Choice> finalists;
+  for (const Config& split : filter_splits(request)) {
+    const int rows = std::min(kMostRows, kMostProducts / split.fragments(request.shape));
+    const std::vector<Tile> tiles = tiles_for(request, split.roles(), rows);
+    for (int resident = 1; resident <= kMostResident; ++resident) {
+      for (const Tile& tile : tiles) {
+        for (const bool sliced : {false, true}) {
+          Choice choice{split, sliced};
+          choice.config.crew.tile = tile;
+          choice.config.crew.resident = resident;
+          if (const auto us = fit_and_estimate(choice, request)) finalists.offer(*us, choice);
+        }
+      }
+      finalists.end_arrangement();
+    }
+  }
+
+  std::vector<Variant> all;
+  for (const auto& [us, choice] : finalists.take()) {
+    const Config& c = choice.config;
+    all.push_back(
+        {fmt::format("{}x{}x{}/warp{}x{}/{}{}", c.crew.bundles, c.y.channels(), c.x.channels(),
+                     c.y.blocks * Config::kBlock, c.x.blocks * Config::kBlock, name_of(c.crew),
+                     choice.sliced ? "/sliced" : ""),
+         us, slices_for(c, request, choice.sliced).workspace(), std::bind_front(build, choice)});
+  }
+  return all;
+}
+
+}  // namespace kiln::conv::narrow
