@@ -135,12 +135,14 @@ bool is_viable(const Tiling& tiling, const TileCounts& tiles, i64 steps) {
 
 int capacity(const Tiling& tiling, const DeviceInfo& device) {
   const int cluster = tiling.cluster();
-  if (cluster <= 2) return device.sm_count / cluster * cluster * tiling.resident;
+  // Never none, so that a description with very few SMs can be planned for.
+  const auto in_whole_clusters = [&](int ctas) { return std::max(ctas / cluster, 1) * cluster; };
+  if (cluster <= 2) return in_whole_clusters(device.sm_count) * tiling.resident;
   // A cluster lies within one GPC, so larger ones leave SMs over. These are the SMs that an H100
   // SXM fills, of its 132, by cluster size and residency.
   constexpr int kFilled[][2] = {{117, 237}, {120, 248}, {110, 235},
                                 {102, 234}, {105, 224}, {120, 240}};
-  return kFilled[cluster - 3][tiling.resident - 1] * device.sm_count / 132 / cluster * cluster;
+  return in_whole_clusters(kFilled[cluster - 3][tiling.resident - 1] * device.sm_count / 132);
 }
 
 i64 rounds(const Tiling& tiling, const TileCounts& tiles, const DeviceInfo& device) {
