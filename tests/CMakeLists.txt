@@ -1,10 +1,10 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-# kiln_add_test(NAME [GPU] SOURCES globs... [LIBRARIES targets...])
+# kiln_add_test(NAME [GPU | EMULATED] SOURCES globs... [LIBRARIES targets...])
 # Tests run in the repository's root, and name their data by relative path.
 function(kiln_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg GPU "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "GPU;EMULATED" "" "SOURCES;LIBRARIES")
   file(GLOB sources CONFIGURE_DEPENDS ${arg_SOURCES})
   add_executable(${name} ${sources})
   kiln_configure_target(${name})
@@ -15,6 +15,8 @@ function(kiln_add_test name)
   set(label host)
   if(arg_GPU)
     set(label gpu)
+  elseif(arg_EMULATED)
+    set(label emulated)
   endif()
   gtest_discover_tests(${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} DISCOVERY_MODE PRE_TEST
                        PROPERTIES LABELS ${label} TIMEOUT 900)

@@ -2,9 +2,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 
+#include "conv/algorithm.h"
 #include "conv_gpu/suite.h"
 #include "formats/table.h"
+#include "kiln/error.h"
+#include "verify/cache_warmer.h"
+#include "verify/compile.h"
 #include "verify/random_problem.h"
 
 namespace kiln::testing {
@@ -83,6 +88,17 @@ std::vector<Case> table_cases(std::string_view suite) {
   return cases;
 }
 
+bool accepts(std::string_view algorithm, const Case& test, const DeviceInfo& device) {
+  try {
+    return !conv::rank(test.planned.value_or(test.call.problem), device,
+                       tools::forcing(test.options, std::string(algorithm)))
+                .empty();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnsupported) throw;
+    return false;
+  }
+}
+
 TEST(ConvSuite, RandomProblems) {
   std::vector<Case> cases;
   const std::int64_t first = setting("KILN_TEST_FIRST", 0);
@@ -97,6 +113,33 @@ TEST(ConvSuite, SmallProblems) {
   for (std::uint64_t seed = 1'000'000; cases.size() < 48; ++seed) {
     const Case test = random_case(seed);
     if (tools::multiply_adds(test.call.problem) < 2e7) cases.push_back(test);
+  }
+  run_suite(cases);
+}
+
+// Few and small enough for the emulator. Pairs count as a pass of their own.
+TEST(ConvSuite, EachAlgorithmInEachPass) {
+  const DeviceInfo device = tools::probe_device();
+  if (device.name.empty()) GTEST_SKIP() << "no GPU";
+  const std::int64_t each = setting("KILN_TEST_EACH", 3);
+  std::map<std::string_view, std::map<std::pair<Pass, bool>, int>> counts;
+  std::vector<Case> cases;
+  for (std::uint64_t seed = 2'000'000; seed < 2'003'000; ++seed) {
+    Case test = random_case(seed);
+    const Problem& problem = test.call.problem;
+    if (tools::multiply_adds(problem) > 2e7 || problem.y.shape.product() == 0) continue;
+    for (const conv::Algorithm* algorithm : conv::kAlgorithms) {
+      int& count = counts[algorithm->name][{problem.pass, problem.second.has_value()}];
+      if (count == each || !accepts(algorithm->name, test, device)) continue;
+      ++count;
+      test.algorithm = algorithm->name;
+      cases.push_back(test);
+    }
+  }
+  for (const conv::Algorithm* algorithm : conv::kAlgorithms) {
+    EXPECT_TRUE(device.arch.major != 9 ||
+                std::ranges::count(cases, algorithm->name, &Case::algorithm) > 0)
+        << "no small random problem reaches " << algorithm->name;
   }
   run_suite(cases);
 }

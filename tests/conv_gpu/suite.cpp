@@ -93,6 +93,7 @@ std::vector<conv::Candidate> choose(const Case& test, const DeviceInfo& device, 
   std::vector<std::vector<conv::Candidate>> algorithms;  // the fastest first
   for (const conv::Candidate& candidate : ranked) {
     if (!only.empty() && candidate.algorithm != only) continue;
+    if (!test.algorithm.empty() && candidate.algorithm != test.algorithm) continue;
     if (coverage == Coverage::kHuge) return {candidate};
     auto same = std::ranges::find(algorithms, candidate.algorithm,
                                   [](const auto& list) { return list[0].algorithm; });

@@ -22,6 +22,7 @@ struct Case {
   // or the activation as an expression.
   std::optional<conv::Problem> planned;
   bool plant_nan = false;
+  std::string_view algorithm;  // the only one to run, unless empty
 };
 
 enum class Coverage {
