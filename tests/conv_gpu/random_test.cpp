@@ -119,8 +119,13 @@ TEST(ConvSuite, SmallProblems) {
 
 // Few and small enough for the emulator. Pairs count as a pass of their own.
 TEST(ConvSuite, EachAlgorithmInEachPass) {
-  const DeviceInfo device = tools::probe_device();
-  if (device.name.empty()) GTEST_SKIP() << "no GPU";
+  DeviceInfo device;
+  try {
+    const bool in_process = setting("KILN_TEST_IN_PROCESS", 0) != 0;
+    device = in_process ? DeviceInfo::query(0) : tools::probe_device();
+  } catch (const std::exception& error) {
+    GTEST_SKIP() << error.what();
+  }
   const std::int64_t each = setting("KILN_TEST_EACH", 3);
   std::map<std::string_view, std::map<std::pair<Pass, bool>, int>> counts;
   std::vector<Case> cases;

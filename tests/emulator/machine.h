@@ -99,7 +99,11 @@ struct Warp {
   }
   // The lanes whose predicate is true.
   [[nodiscard]] Mask lanes_where(Slot predicate) const;
-  void write(Slot slot, const Lanes& values, Mask mask) const;
+  void write(Slot slot, const Lanes& values, Mask mask) const {
+    if (mask != kAllLanes) return write_some(slot, values, mask);
+    registers[slot] = values;
+  }
+  void write_some(Slot slot, const Lanes& values, Mask mask) const;
 
   // Lets whoever later joins `to` see all that this warp has done and seen.
   void release(Clock& to);

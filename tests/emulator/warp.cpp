@@ -120,7 +120,7 @@ Mask Warp::lanes_where(Slot predicate) const {
   return mask;
 }
 
-void Warp::write(Slot slot, const Lanes& values, Mask mask) const {
+void Warp::write_some(Slot slot, const Lanes& values, Mask mask) const {
   Lanes merged = registers[slot];
   for (u32 lane = 0; lane < kLanes; ++lane) {
     merged[lane] ^= (merged[lane] ^ values[lane]) & -(mask >> lane & 1);
