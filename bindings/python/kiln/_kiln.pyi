@@ -194,6 +194,9 @@ class Plan:
     @property
     def name(self) -> str: ...
 
+def compile_async(
+    plans: Sequence[Plan], *, manager: Manager | None = None, stream: _Stream = None
+) -> None: ...
 def preload(
     plans: Sequence[Plan], *, manager: Manager | None = None, stream: _Stream = None
 ) -> None: ...

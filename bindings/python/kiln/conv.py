@@ -6,6 +6,7 @@ from typing import Literal
 
 from kiln._kiln import (
     Plan,
+    compile_async,
     find,
     layout_of,
     list_algorithms,
@@ -27,6 +28,7 @@ __all__ = [
     "Second",
     "Tensor",
     "Window",
+    "compile_async",
     "find",
     "list_algorithms",
     "output_shape",

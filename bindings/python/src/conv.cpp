@@ -149,12 +149,19 @@ void construct(conv::Plan* self, nb::handle problem, nb::handle given_options, n
   });
 }
 
-void preload(const std::vector<conv::Plan>& plans, nb::handle given_manager, nb::handle given) {
+void compile_async(const std::vector<conv::Plan>& plans, nb::handle given_manager,
+                   nb::handle given) {
   without_gil([&, &manager = to_manager(given_manager), stream = to_stream(given)] {
     const Arch arch = manager.device(stream).arch;
     for (const conv::Plan& plan : plans) {
       for (const auto& [pack, name] : plan.kernels()) manager.compile_async(pack, name, arch);
     }
+  });
+}
+
+void preload(const std::vector<conv::Plan>& plans, nb::handle manager, nb::handle given) {
+  compile_async(plans, manager, given);
+  without_gil([&, stream = to_stream(given)] {
     for (const conv::Plan& plan : plans) plan.preload(stream);
   });
 }
@@ -230,6 +237,8 @@ void bind_conv(nb::module_& module) {
       .def("workspace_size", workspace_size, "operands"_a)
       .def("describe", &conv::Plan::describe)
       .def_prop_ro("name", &conv::Plan::name);
+  module.def("compile_async", compile_async, "plans"_a, nb::kw_only(), "manager"_a = none,
+             "stream"_a = none);
   module.def("preload", preload, "plans"_a, nb::kw_only(), "manager"_a = none, "stream"_a = none);
   module.def("list_algorithms", list_algorithms, "problem"_a, "options"_a = none);
   module.def("rank", rank, "problem"_a, "options"_a = none);

@@ -64,7 +64,7 @@ _known_step = functools.lru_cache(maxsize=1024, typed=True)(_forward_step)
 
 def _step(*arguments: Any) -> Step:  # noqa: ANN401
     """Remembered, since reading the arguments takes as long as a launch."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return _forward_step(*arguments)
     try:
         return _known_step(*arguments)
@@ -77,14 +77,13 @@ def _autocast(*tensors: Tensor | None) -> Sequence[Any]:
     if not torch.is_autocast_enabled():
         return tensors
     dtype = torch.get_autocast_dtype("cuda")
-
-    def eligible(tensor: Tensor) -> bool:
-        kept = tensor.dtype == torch.float64 or (
-            tensor.dtype == torch.float32 and tensor.dim() == 1
-        )
-        return bool(tensor.is_floating_point() and not kept)
-
-    return [t.to(dtype) if t is not None and eligible(t) else t for t in tensors]
+    cast = list(tensors)
+    for index, tensor in enumerate(tensors):
+        if tensor is None or (own := tensor.dtype) == dtype or own == torch.float64:
+            continue
+        if own.is_floating_point and (own != torch.float32 or tensor.dim() != 1):
+            cast[index] = tensor.to(dtype=dtype)
+    return cast
 
 
 def _is_unbatched(x: Sequence[int], weight: Sequence[int]) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from kiln.torch._functional import conv, conv_transpose
+from kiln.torch._precompile import ALLOWED, look_ahead
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,7 +29,7 @@ class _Conv(_OnKiln):
         if self.padding_mode != "zeros":
             input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
             padding = 0
-        return conv(
+        output = conv(
             input,
             weight,
             bias,
@@ -37,6 +38,8 @@ class _Conv(_OnKiln):
             dilation=self.dilation,
             groups=self.groups,
         )
+        look_ahead()
+        return output
 
 
 class _ConvTranspose(_OnKiln):
@@ -44,7 +47,7 @@ class _ConvTranspose(_OnKiln):
         if not _runs_on_kiln(input) or self.padding_mode != "zeros":
             return super().forward(input, output_size)  # type: ignore[misc]
         size, axes = self.kernel_size, len(self.kernel_size)
-        return conv_transpose(
+        output = conv_transpose(
             input,
             self.weight,
             self.bias,
@@ -56,6 +59,8 @@ class _ConvTranspose(_OnKiln):
             dilation=self.dilation,
             groups=self.groups,
         )
+        look_ahead()
+        return output
 
 
 class Conv1d(_Conv, nn.Conv1d): ...
@@ -100,18 +105,24 @@ def _on_kiln(original: type) -> type:
     return type(original.__name__, (original, ours), {"__reduce_ex__": reduce})
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, precompile: bool = True) -> Model:
     """Puts the model's convolution modules on Kiln, in place, and returns it.
 
-    Input that isn't on a CUDA device, or is complex, still goes to PyTorch.
+    Input that isn't on a CUDA device, or is complex, still goes to PyTorch. When a layer has to
+    compile, a copy of the model runs on tensors with no data, so that the other layers can compile
+    in parallel. `precompile=False` turns that off.
     """
     for module in model.modules():
+        vars(module).pop(ALLOWED, None)
+        if precompile and sum(isinstance(m, tuple(_CLASSES)) for m in module.modules()) > 1:
+            vars(module)[ALLOWED] = True
         kind: Any = type(module)
         if not issubclass(kind, tuple(_CLASSES)) or issubclass(kind, _OnKiln):
             continue
         if parametrize.is_parametrized(module):
-            # Its class was made for this one module, and PyTorch later falls back to its base.
-            kind.__bases__ = (_on_kiln(kind.__bases__[0]),)
+            # Its copies share its class, and PyTorch later falls back to that class's base.
+            base = _on_kiln(kind.__bases__[0])
+            module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
         else:
             module.__class__ = _on_kiln(kind)
         if getattr(module, "cls_to_become", None) in _CLASSES:

@@ -5,10 +5,12 @@ function, or, only while PyTorch is tracing, through a registered operator.
 """
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from kiln.torch import _plans
@@ -29,7 +31,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_tracing(tensors: Sequence[Tensor | None]) -> bool:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return True
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
@@ -46,6 +48,8 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
+        if torch._C._are_functorch_transforms_active():  # vmap's tensors hide requires_grad
+            return True
     return bool(forward_ad._current_level >= 0)
 
 
@@ -59,7 +63,9 @@ def _named(names: Sequence[str], tensors: Sequence[Tensor | None]) -> Operands:
 
 def _flatten(step: Step) -> tuple[Any, ...]:
     *axes, groups = step.window
-    return step.output, *map(list, axes), groups, step.shape and list(step.shape), step.activation
+    # Under torch.jit.trace, sizes are tensors.
+    shape = step.shape and [int(n) if isinstance(n, Tensor) else n for n in step.shape]
+    return step.output, *map(list, axes), groups, shape, step.activation
 
 
 def _unflatten(arguments: Sequence[Any]) -> Step:
@@ -110,9 +116,9 @@ def apply(
     """One pass. Its operands are two of x, w and y, as _NAMES lists them."""
     tensors = (first, second, bias, residual)
     if is_tracing(tensors):
-        return torch.ops.kiln.convolution(*tensors, *_flatten(step))
+        return _apply_traced(step, *tensors)
     if needs_gradient(tensors):
-        return _Pass.apply(*tensors, step)
+        return _apply_with_gradient(first, second, bias, residual, step)
     return _plans.run(step, _named(_NAMES[step.output], tensors))
 
 
@@ -123,12 +129,33 @@ def apply_pair(step: Step, *tensors: Tensor | None) -> Tensor:
     return _plans.run(step, _named(_PAIR_NAMES, tensors))
 
 
+def _apply_traced(
+    step: Step,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    # A registered operator would drop its tangents without a word.
+    tangents = forward_ad._current_level >= 0
+    if torch.compiler.is_compiling():
+        if tangents:
+            raise NotImplementedError("Kiln's forward-mode gradients can't be compiled")
+    elif tangents or _is_transforming():
+        return _Transformable.apply(first, second, bias, residual, SimpleNamespace(step=step))
+    return torch.ops.kiln.convolution(first, second, bias, residual, *_flatten(step))
+
+
+def _is_transforming() -> bool:
+    """Inside torch.func, apart from functionalize, which takes no autograd functions."""
+    transform = _functorch.peek_interpreter_stack()
+    return transform is not None and transform.key() != _functorch.TransformType.Functionalize
+
+
 def _remember(ctx: Context, step: Step, tensors: Sequence[Any], output: Tensor) -> None:
     first, second, bias = tensors[:3]
-    ctx.step = step
-    ctx.shapes = tuple(first.shape), tuple(second.shape)
-    ctx.is_packed = output.is_contiguous()
-    ctx.bias_type = None if bias is None else bias.dtype
+    bias_type = None if bias is None else bias.dtype
+    ctx.about = step, (first.shape, second.shape), bias_type, output.is_contiguous()
     # Each operand is needed only for the other's gradient.
     ctx.save_for_backward(
         first if second.requires_grad else None,
@@ -137,30 +164,46 @@ def _remember(ctx: Context, step: Step, tensors: Sequence[Any], output: Tensor) 
     )
 
 
-def _gradients(ctx: Context, grad: Tensor) -> Gradients:
+def _gradients(ctx: Context, grad: Tensor, compute: Callable[..., Tensor]) -> Gradients:
     """Of first, second, bias and residual."""
-    step, needed = ctx.step, ctx.needs_input_grad
+    step, shapes, bias_type, _ = ctx.about
+    needed = ctx.needs_input_grad
     first, second, output = ctx.saved_tensors
-    # In the output's format, which the gradients then take too.
-    last = torch.channels_last if grad.dim() == 4 else torch.channels_last_3d
-    grad = grad.contiguous(memory_format=torch.contiguous_format if ctx.is_packed else last)
     if step.activation == "relu":
-        grad = torch.ops.aten.threshold_backward(grad, output, 0)
+        grad = torch.ops.aten.threshold_backward.default(grad, output, 0)
     elif step.activation != "identity":
         raise NotImplementedError(
             f"a fused {step.activation} has no gradient; trace with gradients on"
         )
-    names = _NAMES[step.output][:2]
+    names = _NAMES[step.output]
     known = {names[0]: first, names[1]: second, step.output: grad}
-    results: list[Tensor | None] = []
-    for name, shape, wanted in zip(names, ctx.shapes, needed, strict=False):
-        inputs = [known[other] for other in _NAMES[name][:2]]
-        gradient = Step(name, step.window, None if name == FORWARD else shape)
-        results.append(apply(gradient, *inputs) if wanted else None)
-    others = [0, *range(2, grad.dim())]
-    has_bias = ctx.bias_type is not None and needed[2]
-    results.append(grad.sum(others, dtype=ctx.bias_type) if has_bias else None)
-    return *results, grad if needed[3] else None
+    results = [None, None, None, grad if needed[3] else None]
+    for index in (0, 1):
+        if needed[index]:
+            name = names[index]
+            gradient = Step(name, step.window, None if name == FORWARD else tuple(shapes[index]))
+            inputs = _NAMES[name]
+            results[index] = compute(gradient, known[inputs[0]], known[inputs[1]])
+    if bias_type is not None and needed[2]:
+        results[2] = grad.sum([0, *range(2, grad.dim())], dtype=bias_type)
+    return tuple(results)
+
+
+def _like_output(ctx: Context, grad: Tensor) -> Tensor:
+    """In the output's memory format, which the gradients then take too."""
+    if ctx.about[3]:
+        return grad.contiguous()
+    last = torch.channels_last if grad.dim() == 4 else torch.channels_last_3d
+    return grad.contiguous(memory_format=last)
+
+
+def _tangent(ctx: Context, tangents: Sequence[Any], compute: Callable[..., Tensor]) -> Tensor:
+    first, second, output = ctx.saved_tensors
+    step = ctx.about[0]
+    linear = step._replace(activation="identity")
+    total = compute(linear, tangents[0], second, *tangents[2:4])
+    total = total + compute(linear, first, tangents[1])
+    return total if step == linear else torch.ops.aten.threshold_backward(total, output, 0)
 
 
 class _Pass(torch.autograd.Function):
@@ -175,16 +218,47 @@ class _Pass(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Context, *tangents: Any) -> Tensor:  # noqa: ANN401
-        first, second, output = ctx.saved_tensors
-        linear = ctx.step._replace(activation="identity")
-        total = apply(linear, tangents[0], second, *tangents[2:4]) + apply(
-            linear, first, tangents[1]
-        )
-        return total if ctx.step == linear else torch.ops.aten.threshold_backward(total, output, 0)
+        return _tangent(ctx, tangents, apply)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
-        return *_gradients(ctx, grad), None
+        # A vectorised Jacobian sends many gradients at once, and they have no one address.
+        if torch.compiler.is_dynamo_compiling() or torch._C._has_storage(grad):
+            return *_gradients(ctx, _like_output(ctx, grad), apply), None
+        return *_gradients(ctx, grad, _apply_traced), None
+
+
+# Function.apply's own Python is all for torch.func, which never comes this way.
+_apply_with_gradient = super(torch.autograd.Function, _Pass).apply
+
+
+class _Transformable(torch.autograd.Function):
+    """The same in the form that torch.func takes, which is too slow for every call.
+
+    The step comes wrapped, or torch.func would take the tuple apart.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:  # noqa: ANN401
+        return torch.ops.kiln.convolution(*arguments[:4], *_flatten(arguments[4].step))
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
+        first, second, bias, step = *inputs[:3], inputs[4].step
+        ctx.about = step, (first.shape, second.shape), None if bias is None else bias.dtype, None
+        saved = first, second, None if step.activation == "identity" else output
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+
+    @staticmethod
+    def jvp(ctx: Context, *tangents: Any) -> Tensor:  # noqa: ANN401
+        return _tangent(ctx, tangents, _apply_traced)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        return *_gradients(ctx, grad, _apply_traced), None
 
 
 def _setup_context(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
@@ -192,7 +266,8 @@ def _setup_context(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _operator_gradients(ctx: Context, grad: Tensor) -> Gradients:
-    return *_gradients(ctx, grad), *[None] * (len(ctx.needs_input_grad) - 4)
+    gradients = _gradients(ctx, _like_output(ctx, grad), apply)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 _convolution.register_autograd(_operator_gradients, setup_context=_setup_context)

@@ -31,6 +31,14 @@ class Step(NamedTuple):
     activation: str = "identity"
 
 
+class Task(NamedTuple):
+    """What a plan is made from."""
+
+    problem: conv.Problem
+    options: conv.Options
+    device: int
+
+
 def describe_output(step: Step, operands: Operands) -> tuple[Ints, torch.memory_format]:
     """The shape and memory format that PyTorch would give."""
     first, second = (operands[name] for name in "xwy" if name != step.output)
@@ -86,9 +94,14 @@ def _switches(dtype: torch.dtype) -> tuple[bool, bool, bool]:
     return dtype is torch.float32 and _allows_tf32(), same, torch._C._get_cudnn_benchmark()
 
 
+def is_tuning() -> bool:
+    _, deterministic, benchmark = _switches(torch.float16)
+    return benchmark and not deterministic
+
+
 def make_problem(step: Step, operands: Operands) -> tuple[conv.Problem, conv.Options]:
     """`operands` includes the output."""
-    tf32, deterministic, benchmark = _switches(operands["x"].dtype)
+    tf32, deterministic, _ = _switches(operands["x"].dtype)
     x, w, y = (_tensor(operands[name]) for name in "xwy")
     second = None
     if "w1" in operands:
@@ -106,8 +119,7 @@ def make_problem(step: Step, operands: Operands) -> tuple[conv.Problem, conv.Opt
         tf32,
         second,
     )
-    tune = True if benchmark and not deterministic else None
-    return problem, conv.Options(deterministic=deterministic, tune=tune)
+    return problem, conv.Options(deterministic=deterministic, tune=is_tuning() or None)
 
 
 def relaid(operands: Operands, layout: torch.memory_format) -> Operands:
@@ -141,6 +153,8 @@ class _Layer:
 
 _entries: dict[Hashable, _Entry] = {}
 _layers: dict[Hashable, _Layer] = {}
+# After a call that needed a new plan: its device, and how many compiles there had been before.
+_news: list[tuple[int, int]] = []
 
 
 def _layer_of(problem: conv.Problem, options: conv.Options, device: int) -> _Layer:
@@ -159,16 +173,45 @@ def _layer_of(problem: conv.Problem, options: conv.Options, device: int) -> _Lay
     return _layers.setdefault((key, options, device), _Layer(set()))
 
 
+def place(device: int) -> dict[str, Any]:
+    return {"manager": kiln.default_manager(device), "stream": current_stream(device)}
+
+
+def compiles(device: int) -> int:
+    return kiln.default_manager(device).statistics().compiles
+
+
+def had_to_compile() -> bool:
+    """Whether the latest new plan did. Each one is reported once."""
+    if not _news:
+        return False
+    news = _news.copy()
+    _news.clear()
+    return any(compiles(device) > before for device, before in news)
+
+
 def make_plan(problem: conv.Problem, options: conv.Options, device: int) -> conv.Plan:
-    manager, stream = kiln.default_manager(device), current_stream(device)
     try:
-        return conv.Plan(problem, options, manager=manager, stream=stream)
+        return conv.Plan(problem, options, **place(device))
     except kiln.Error as error:
         if error.code != "out of memory":
             raise
     # Timing needs memory of its own, which PyTorch's allocator may be sitting on.
     torch.cuda.empty_cache()
-    return conv.Plan(problem, options, manager=manager, stream=stream)
+    return conv.Plan(problem, options, **place(device))
+
+
+def plan_for(task: Task) -> tuple[conv.Plan, bool]:
+    """The plan, and whether it is its layer's general one, which was made for other sizes."""
+    problem, options, device = task
+    layer, sizes = _layer_of(*task), problem.x and problem.x.shape
+    if sizes in layer.sizes or len(layer.sizes) < SIZES_BEFORE_RUNTIME_SHAPES:
+        plan = make_plan(*task)
+        layer.sizes.add(sizes)
+        return plan, False
+    general = replace(options, runtime_shapes=True)
+    layer.general = layer.general or make_plan(problem, general, device)
+    return layer.general, True
 
 
 def _allocator(sample: Tensor) -> Callable[[], Tensor]:
@@ -185,18 +228,9 @@ def _make_entry(step: Step, operands: Operands, like: Tensor, device: int) -> _E
     output = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
     copies = relaid(operands, layout)
     operands = {**operands, **copies, step.output: output}
-    problem, options = make_problem(step, operands)
-    layer = _layer_of(problem, options, device)
-    sizes = operands["x"].shape
-    resized = sizes not in layer.sizes and len(layer.sizes) >= SIZES_BEFORE_RUNTIME_SHAPES
-    if resized:
-        general = replace(options, runtime_shapes=True)
-        plan = layer.general = layer.general or make_plan(problem, general, device)
-        workspace = plan.workspace_size(**operands)
-    else:
-        plan = make_plan(problem, options, device)
-        workspace = plan.workspace_size()
-        layer.sizes.add(sizes)
+    _news[:] = [(device, compiles(device))]
+    plan, resized = plan_for(Task(*make_problem(step, operands), device))
+    workspace = plan.workspace_size(**operands) if resized else plan.workspace_size()
     return _Entry(plan, _allocator(output), layout, bool(copies), resized, workspace)
 
 
@@ -230,6 +264,9 @@ def run(step: Step, operands: Operands) -> Tensor:
     for name, t in operands.items():
         parts += name, t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg()
         given[name] = t.data_ptr()
+    if 0 in given.values() and any(t._is_zerotensor() for t in operands.values()):
+        # Autograd's symbolic zeros have no memory until they are cloned.
+        return run(step, {name: t.clone() for name, t in operands.items()})
     key = tuple(parts)
     entry = _entries.get(key)
     if entry is None:
@@ -255,19 +292,17 @@ def run(step: Step, operands: Operands) -> Tensor:
     return output
 
 
-Recorded = dict[tuple[conv.Problem, conv.Options, int], None]
-_recorded: ContextVar[Recorded | None] = ContextVar("recorded", default=None)
+_record: ContextVar[Callable[[Task], None] | None] = ContextVar("record", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[Recorded]:
-    """Collects the problems that pass through pretend(), in order."""
-    problems: Recorded = {}
-    token = _recorded.set(problems)
+def recording(record: Callable[[Task], None]) -> Iterator[None]:
+    """Reports each pass that goes through pretend()."""
+    token = _record.set(record)
     try:
-        yield problems
+        yield
     finally:
-        _recorded.reset(token)
+        _record.reset(token)
 
 
 def pretend(step: Step, operands: Operands) -> Tensor:
@@ -275,7 +310,7 @@ def pretend(step: Step, operands: Operands) -> Tensor:
     like = operands["y" if step.output == "x" else "x"]
     shape, layout = describe_output(step, operands)
     output = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
-    if (problems := _recorded.get()) is not None:
+    if record := _record.get():
         every = {**operands, **relaid(operands, layout), step.output: output}
-        problems[(*make_problem(step, every), device_of(operands))] = None
+        record(Task(*make_problem(step, every), device_of(operands)))
     return output

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 from fake import Interface, aligned, array, last_launch, launch_count
@@ -54,6 +56,18 @@ def test_other_sizes_are_read_from_the_arrays(layer):
     small = last_launch()["grid"]
     plan.execute(**operands | {"x": image(9, 8, 40), "y": image(9, 16, 40)})
     assert np.prod(last_launch()["grid"]) > np.prod(small)
+
+
+def test_compiling_in_the_background_loads_nothing(layer):
+    manager = kiln.Manager(cache_dir="off")
+    plan = conv.Plan(layer[0], conv.Options(algorithm="direct"), manager=manager)
+    conv.compile_async([plan], manager=manager)
+    deadline = time.monotonic() + 60
+    while manager.statistics().compiles == 0 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert (manager.statistics().compiles, manager.statistics().loads) == (1, 0)
+    conv.preload([plan], manager=manager)
+    assert (manager.statistics().compiles, manager.statistics().loads) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -80,4 +80,5 @@ def install(monkeypatch):
     monkeypatch.setattr(_plans, "make_plan", Plan)
     monkeypatch.setattr(_modules, "_runs_on_kiln", lambda x: x.is_floating_point())
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(conv, "preload", lambda *_, **__: None)
+    for name in ("compile_async", "preload"):
+        monkeypatch.setattr(conv, name, lambda *_, **__: None)

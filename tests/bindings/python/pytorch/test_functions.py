@@ -69,6 +69,44 @@ def test_gradcheck_to_second_order_with_uneven_padding(device):
     assert torch.autograd.gradgradcheck(ours, inputs)
 
 
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_function_transforms(device, activation):
+    x, w, bias = (rand(device, *shape, grad=False) for shape in ((2, 2, 4), (3, 2, 2), (3,)))
+
+    def results(layer):
+        def loss(w, x):
+            return layer(x, w).square().sum()
+
+        return (
+            torch.func.jvp(layer, (x, w), (x.cos(), w.cos())),
+            torch.vmap(torch.func.grad(loss), (None, 0))(w, x),
+            torch.func.grad(lambda w: torch.vmap(loss, (None, 0))(w, x).sum())(w),
+            torch.func.hessian(loss)(w, x),
+            torch.func.functionalize(layer)(x, w),
+            torch.autograd.functional.jacobian(layer, (x, w), vectorize=True),
+        )
+
+    assert_close(
+        results(lambda x, w: kt.conv(x, w, bias, activation=activation)),
+        results(lambda x, w: getattr(F, activation)(F.conv1d(x, w, bias))),
+    )
+
+
+def test_a_gradient_that_autograd_knows_to_be_zero(device):
+    inputs = rand(device, 1, 2, 4), rand(device, 3, 2, 2)
+    assert_same_with_gradients(kt.conv(*inputs).sgn(), F.conv1d(*inputs).sgn(), inputs)
+
+
+def test_autocast_casts_all_but_f64_and_f32_vectors(device, monkeypatch):
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda: True)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.bfloat16)
+    for dtype, result in ((torch.float32, torch.bfloat16), (torch.float64, torch.float64)):
+        x, w = (last(device, 1, 8, 1, 1, dtype=dtype) for _ in range(2))
+        # bf16 has no 257.
+        y = kt.conv(x, w * 0, x.new_full((1,), 257), residual=x.new_full((1, 1, 1, 1), -256))
+        assert (y.dtype, y.item()) == (result, 1)
+
+
 def test_the_three_passes_in_half_precision_keep_the_memory_format(device):
     x, w, dy = last(device, 2, 64, 8, 8), last(device, 64, 64, 3, 3), last(device, 2, 64, 8, 8)
     wide = [tensor.double() for tensor in (x, w, dy)]

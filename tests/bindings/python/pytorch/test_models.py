@@ -77,6 +77,20 @@ def test_parametrized_and_lazy_modules(device, passes):
     assert len(passes) == 4
 
 
+def test_a_parametrized_module_leaves_its_copies_behind(device, passes):
+    x = torch.randn(1, 2, 6, dtype=torch.float64, device=device)
+    stock = parametrizations.weight_norm(nn.Conv1d(2, 2, 3).to(x))
+    assert_close(kt.accelerate(copy.deepcopy(stock))(x), stock(x))
+    assert len(passes) == 1
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+def test_export_and_trace(models):
+    ours, stock, x = models
+    for other in (torch.export.export(ours, (x,)).module(), torch.jit.trace(ours, x)):
+        assert_close(other(x), stock(x))
+
+
 def test_compile_with_a_full_graph(models, device):
     ours, stock, x = models
     assert_same_step(torch.compile(ours, fullgraph=True, backend="aot_eager"), stock, x)
