@@ -49,8 +49,8 @@ class _WithoutData(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _copy(call: Call) -> Call:
-    model, copying = call[0], _WithoutData()
+def _copy(call: Call, copying: _WithoutData) -> Call:
+    model = call[0]
     memo: dict[int, object] = {id(p): copying.fakes.from_tensor(p) for p in model.parameters()}
     for module in model.modules():
         for name, hooks in vars(module).items():
@@ -115,9 +115,13 @@ def dry_run(call: Call, backward: bool) -> Callable[[], None]:
     gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     autocast = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled()
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    copying = _WithoutData()
+    # With no GPU, a first entry installs a global device guard that dies with its thread.
+    with copying.fakes:
+        pass
 
     def run() -> None:
-        model, args, kwargs = _copy(call)
+        model, args, kwargs = _copy(call, copying)
         with ExitStack() as stack:
             if stream is not None:
                 stack.enter_context(torch.cuda.device(stream.device))
