@@ -20,6 +20,7 @@ constexpr double kClocksPerUs = 1650;
 constexpr double kL2Bytes = 42;
 constexpr double kLoadLatency = 1600;
 constexpr double kBarrierClocks = 200;
+constexpr double kCopyStartClocks = 300;
 constexpr double kDramBytesPerUs = 2.75e6;
 constexpr double kStartUs = 1.4;
 
@@ -150,8 +151,12 @@ double estimate_us(const Request& request, const Crew& crew, const Work& work) {
                           round_up(warps, 4) / resident * (warps <= 4 ? 1.25 : 1);
   const double wavefronts =
       work.warps * (4 * work.matrix_loads + work.store_clocks) + work.step_bytes / kLineBytes;
-  const double idle = kBarrierClocks * work.barriers + work.warps * work.store_clocks;
-  const double step = together(together(products, wavefronts) + idle / resident, arriving,
+  const double busy = together(products, wavefronts);
+  // A CTA multiplies nothing meanwhile, so only another can hide it.
+  const double copying =
+      (kCopyStartClocks + work.step_bytes / kLineBytes) * (crew.staggered ? 0.25 : 1);
+  const double idle = kBarrierClocks * work.barriers + copying + work.warps * work.store_clocks;
+  const double step = together(busy + idle / (resident * resident), arriving,
                                (kLoadLatency + arriving) / ((crew.stages - 1) * resident));
   const auto steps = static_cast<double>(work.steps);
   const double chip = on_sm * steps * step / kClocksPerUs;

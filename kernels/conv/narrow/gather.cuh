@@ -124,6 +124,7 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.cr
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
       const char* buffer = stages.to_read();
+      if (step == kSteps - 1) store.prefetch(cover.corner(tile));
       const bool idle = is_idle(tile, step);
 #pragma unroll 1
       for (int s = 0; s < kTaps; ++s) {

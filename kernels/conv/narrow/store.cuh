@@ -108,6 +108,19 @@ class Store {
   KILN_INLINE Store(const Params& params, const Shape& shape, char* staging, int slab, u32 warp)
       : params_(params), shape_(shape), staging_(staging), slab_(slab), warp_(warp) {}
 
+  // Starts a residual on its way, so that the epilogue waits only for the L2.
+  KILN_INLINE void prefetch(const Place& corner) const {
+    const Epilogue<Layer> epilogue(params_);
+    if (!Layer::kEpilogue.residual || !epilogue.reads_z() || !role().exists(role().first)) return;
+    const Strides strides = shape_.extents.z_strides;
+    const Outputs<Layer> outputs(shape_, corner, strip(lane_index() / 16), lane_index() % 8);
+    const Out* z = epilogue.z() + outputs.origin(strides, role().channel(role().first));
+#pragma unroll 1
+    for (u32 pixel = lane_index() / 8 % 2; pixel < kPixels; pixel += 2) {
+      if (outputs.exists(pixel)) prefetch_to_l2(z + outputs.further(strides, pixel, 0));
+    }
+  }
+
   // The whole CTA calls this, with a barrier between calls.
   KILN_INLINE void operator()(const Sums<Layer>& sums, const Place& corner) const {
 #pragma unroll
