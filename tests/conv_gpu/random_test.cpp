@@ -177,6 +177,27 @@ TEST(ConvSuite, SumsOf8192Ones) {
   run_suite(cases);
 }
 
+// Four groups share each product, and the tiles of a larger image hang over this one's edges.
+TEST(ConvSuite, NarrowKeepsANanToItsGroupAndWindow) {
+  const std::vector<tools::Workload> rows = tools::parse_table(
+      "name,    n, c,  k,  input, filter, pad, groups, layout,        passes\n"
+      "planned, 8, 16, 16, 32x32, 3,      1,   4,      channels_last, fwd+dgrad+wgrad\n"
+      "small,   2, 16, 16, 1x1,   3,      1,   4,      channels_last, fwd+dgrad+wgrad\n",
+      "nan");
+  std::vector<Case> cases;
+  for (std::size_t pass = 0; pass < 3; ++pass) {
+    cases.push_back({.name = rows[pass].pass,
+                     .call = {rows[3 + pass].problem},
+                     .fill = Fill::kGaussian,
+                     .seed = pass,
+                     .options = {.contain_nan = true, .runtime_shapes = true},
+                     .planned = rows[pass].problem,
+                     .plant_nan = true,
+                     .algorithm = "narrow"});
+  }
+  run_suite(cases);
+}
+
 TEST(ConvSuite, AwkwardProblems) { run_suite(table_cases("awkward")); }
 
 TEST(ConvSuite, HugeProblems) { run_suite(table_cases("huge"), Coverage::kHuge); }

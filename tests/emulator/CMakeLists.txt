@@ -33,13 +33,14 @@ add_custom_target(emulate DEPENDS kiln_emulated_driver nvrtc_to_ptx)
 kiln_add_test(emulator_test EMULATED SOURCES tests/*.cpp LIBRARIES kiln_emulator)
 
 # With so few SMs, even small problems take persistent kernels round their loops.
-function(kiln_add_emulated_suite arch problems_each)
-  add_test(NAME emulated.${arch} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+function(kiln_add_emulated_suite name test arch problems_each)
+  add_test(NAME emulated.${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
            COMMAND ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulate $<TARGET_FILE:conv_random_gpu_test>
-                   --gtest_filter=ConvSuite.EachAlgorithmInEachPass)
-  set_tests_properties(emulated.${arch} PROPERTIES
+                   --gtest_filter=ConvSuite.${test})
+  set_tests_properties(emulated.${name} PROPERTIES
     LABELS emulated TIMEOUT 900 PASS_REGULAR_EXPRESSION "PASSED  . 1 test"
     ENVIRONMENT "KILN_FAKE_ARCH=${arch};KILN_FAKE_SMS=4;KILN_TEST_EACH=${problems_each}")
 endfunction()
-kiln_add_emulated_suite(sm_90 3)
-kiln_add_emulated_suite(sm_80 1)
+kiln_add_emulated_suite(sm_90 EachAlgorithmInEachPass sm_90 3)
+kiln_add_emulated_suite(sm_80 EachAlgorithmInEachPass sm_80 1)
+kiln_add_emulated_suite(narrow_nan NarrowKeepsANanToItsGroupAndWindow sm_90 1)
