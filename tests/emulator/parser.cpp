@@ -230,7 +230,7 @@ class Parser {
     Statement statement{.line = tokens_.line(),
                         .scope = scope,
                         .origin = static_cast<int>(syntax_.origins.size()) - 1};
-    const char* begin = tokens_.peek().data();
+    const auto* begin = tokens_.peek().begin();
     if (tokens_.take("@")) {
       statement.guard_inverted = tokens_.take("!");
       statement.guard = tokens_.next();
@@ -244,7 +244,7 @@ class Parser {
       statement.operands.push_back(read_term());
       tokens_.take(",");
     }
-    statement.text = {begin, tokens_.next().data()};
+    statement.text = {begin, tokens_.next().begin()};
     entry.statements.push_back(std::move(statement));
   }
 

@@ -8,7 +8,7 @@ namespace {
 // For what gives the same low bits whatever the sign and the width.
 template <class Decode>
 bool by_width(Decoder& d, Decode decode) {
-  d.type().bits == 64 ? decode(u64()) : decode(u32());
+  d.type().bits == 64 ? decode(u64{0}) : decode(u32{0});
   return true;
 }
 
@@ -16,9 +16,9 @@ template <class Decode>
 bool by_type(Decoder& d, Decode decode) {
   const bool is_signed = d.type().kind == Type::kSigned;
   switch (d.type().bits) {
-    case 16: is_signed ? decode(i16()) : decode(u16()); break;
-    case 32: is_signed ? decode(i32()) : decode(u32()); break;
-    case 64: is_signed ? decode(i64()) : decode(u64()); break;
+    case 16: is_signed ? decode(i16{0}) : decode(u16{0}); break;
+    case 32: is_signed ? decode(i32{0}) : decode(u32{0}); break;
+    case 64: is_signed ? decode(i64{0}) : decode(u64{0}); break;
     default: Decoder::require(false, "this type");
   }
   return true;
