@@ -40,10 +40,11 @@ struct Algorithm {
 inline constexpr std::string_view kOnlyByName = "is experimental, and runs only when named";
 
 // Each is defined in the folder of its name.
-extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kMma, kFma, kWindow, kFft, kBiasSum,
-    kUnfused, kDirect;
+extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kMatmul,
+    kPointwiseWgrad, kMma, kFma, kWindow, kFft, kBiasSum, kUnfused, kDirect;
 
-inline constexpr std::array kAlgorithms = {&kHalo,   &kIm2col, &kWgrad,   &kNarrow,  &kMma,   &kFma,
-                                           &kWindow, &kFft,    &kBiasSum, &kUnfused, &kDirect};
+inline constexpr std::array kAlgorithms = {
+    &kHalo, &kIm2col, &kWgrad,  &kNarrow, &kPlanar,  &kPlanarWgrad, &kMatmul, &kPointwiseWgrad,
+    &kMma,  &kFma,    &kWindow, &kFft,    &kBiasSum, &kUnfused,     &kDirect};
 
 }  // namespace kiln::conv

@@ -215,16 +215,18 @@ Request make_request(const Problem& problem, const DeviceInfo& device) {
   return request;
 }
 
+std::string tensor_type_refusal(const Request& request) {
+  if (request.element_bytes() == 2 || request.tf32) return {};
+  return fmt::format("needs f16, bf16, or f32 with TF32 allowed, not strict {}",
+                     to_string(request.type));
+}
+
 std::string fusion_refusal(const Request& request) {
   constexpr int kMostChannels = 256;
   if (!request.second) return {};
   const device::Shape& second = request.second->shape;
-  for (int axis = 0; axis < kAxes; ++axis) {
-    const device::Axis& a = second.axes[axis];
-    if (a.filter != 1 || a.stride != 1 || second.extents.x[axis] != second.extents.y[axis]) {
-      return "fuses a second convolution only if it is 1x1, with stride 1 and no padding";
-    }
-  }
+  if (!is_pointwise(second))
+    return "fuses a second convolution only if it is 1x1, with stride 1 and no padding";
   if (second.groups != 1)
     return fmt::format("fuses a second convolution of one group, not {}", second.groups);
   if (second.c > kMostChannels)
@@ -259,9 +261,25 @@ i64 count_phases(const device::Shape& shape) {
 
 bool has_flat_dest(const Request& request) {
   const device::Shape& shape = request.shape;
+  // One channels-first image is flat, but a batch of them isn't, and one kernel must serve both.
+  if (request.runtime_shapes && shape.dest_strides().channel != 1) return false;
   const auto& sizes = shape.transposed() ? shape.extents.x : shape.extents.y;
   return request.gathers() && count_phases(shape) == 1 && is_flat(shape.dest_strides(), sizes) &&
          is_flat(shape.extents.z_strides, sizes);
+}
+
+bool is_pointwise(const device::Shape& shape) {
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const device::Axis& a = shape.axes[axis];
+    if (a.filter != 1 || a.stride != 1 || shape.extents.x[axis] != shape.extents.y[axis])
+      return false;
+  }
+  return true;
+}
+
+bool has_contiguous_planes(const device::Strides& strides, const i64 (&sizes)[kAxes]) {
+  return strides.spatial[0] == 1 && strides.spatial[1] == sizes[0] &&
+         strides.spatial[2] == sizes[0] * sizes[1];
 }
 
 bool is_flat(const device::Strides& strides, const i64 (&sizes)[kAxes]) {

@@ -74,6 +74,8 @@ struct Request {
   [[nodiscard]] Request last() const { return second ? second_half() : *this; }
 };
 
+// Why the tensor cores can't take the request's type, or nothing.
+std::string tensor_type_refusal(const Request& request);
 // Why one kernel can't run both convolutions of a pair, or nothing. Nothing too for a single one.
 std::string fusion_refusal(const Request& request);
 
@@ -92,6 +94,10 @@ i64 count_phases(const device::Shape& shape);
 // Whether a gather's positions are the pixels of an output, and of a z, that are flat.
 bool has_flat_dest(const Request& request);
 
+// Whether each output pixel reads just the input pixel at its own place.
+bool is_pointwise(const device::Shape& shape);
+// Whether the pixels of each channel of an image lie end to end.
+bool has_contiguous_planes(const device::Strides& strides, const i64 (&sizes)[device::kAxes]);
 // Whether all pixels of all images lie at one stride.
 bool is_flat(const device::Strides& strides, const i64 (&sizes)[device::kAxes]);
 

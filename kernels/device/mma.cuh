@@ -11,6 +11,16 @@ KILN_INLINE u32 round_to_tf32(u32 bits) {
   return bits;
 }
 
+// The same but for ties, in one instruction where round_to_tf32() takes three.
+KILN_INLINE u32 round_to_even_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+#else
+  return round_to_tf32(bits);
+#endif
+}
+
 // d += a * b, for 16 rows, 8 columns and 32 bytes of depth. Lane 4g + q holds word q of
 //
 //   a[i]    row g + 8 * (i % 2), in the depth's 16-byte half i / 2

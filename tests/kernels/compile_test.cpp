@@ -82,6 +82,24 @@ TEST(Compile, FilterAndBiasGradients) {
                         {bias, "bias_sum", "sliced"}});
 }
 
+TEST(Compile, Planar) {
+  const Layer stem{.x = {8, 3, 64, 48},
+                   .w = {64, 3, 7, 7},
+                   .window = {.stride = {2}, .pad_low = {3}},
+                   .epilogue = kBiasRelu};
+  Layer strided = kTf32Data, filter = kChannelsFirst, stem_filter = stem;
+  strided.layout = Layout::kChannelsFirst;
+  strided.window.stride = {2};
+  filter.pass = stem_filter.pass = Pass::kBackwardFilter;
+  stem_filter.epilogue = {};
+  expect_clean("h100", {{kChannelsFirst, "planar", "wg2"},
+                        {stem, "planar"},
+                        {strided, "planar"},
+                        {kChannelsFirst, "planar", "", true},
+                        {filter, "planar_wgrad", "", true}});
+  expect_clean("sm_80", {{stem_filter, "planar_wgrad"}});
+}
+
 TEST(Compile, Mma) {
   expect_clean("sm_80", {{kLarge, "mma"},
                          {kStridedData, "mma"},

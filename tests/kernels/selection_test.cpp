@@ -23,6 +23,18 @@ std::string best(const Problem& problem, std::string_view device) {
   return rank(problem, DeviceInfo::named(device)).front().algorithm;
 }
 
+// Experimental algorithms' too.
+std::vector<Choice> every_choice(const Request& request) {
+  std::vector<Choice> choices = rank_choices(request);
+  for (const Algorithm* algorithm : kAlgorithms) {
+    if (!algorithm->experimental || request.second || !algorithm->refusal(request).empty())
+      continue;
+    for (Variant& variant : algorithm->variants(request))
+      choices.push_back({algorithm, std::move(variant)});
+  }
+  return choices;
+}
+
 Layer line(std::int64_t taps) {
   return {.type = DataType::kF32,
           .x = {1, 1, 1 << 22},
@@ -51,6 +63,11 @@ std::vector<Problem> varied_problems() {
                    .window = {.groups = 3},
                    .layout = Layout::kChannelsFirst},
              Layer{.x = {0, 128, 28, 20}},
+             Layer{.window = {.stride = {2, 1}}, .layout = Layout::kChannelsFirst},
+             Layer{.x = {2, 3, 37, 50},
+                   .w = {72, 3, 7, 5},
+                   .window = {.stride = {2}, .pad_low = {3}}},
+             Layer{.x = {70, 3, 8, 4}, .w = {96, 3, 8, 4}, .window = {}},
          }) {
       problems.push_back(layer);
       problems.back().pass = pass;
@@ -169,7 +186,7 @@ TEST(Selection, EveryCandidateFitsItsDeviceAndItsWorkspace) {
             make_request(validated(problem), DeviceInfo::named(name),
                          {.workspace_limit = limit, .runtime_shapes = limit == 0});
         std::set<std::string> names;
-        for (const Choice& choice : rank_choices(request)) {
+        for (const Choice& choice : every_choice(request)) {
           SCOPED_TRACE(describe(validated(problem)) + " as " + choice.name() + " on " + name);
           EXPECT_TRUE(names.insert(choice.name()).second);
           const std::optional<Steps> steps = choice.build(request);
@@ -226,21 +243,42 @@ TEST(Selection, NarrowCandidatesFitTheirDeviceAtAnySize) {
   }
 }
 
+void expect_one_kernel_for_all_sizes(Layer layer) {
+  const auto request_for = [&](const Dims& x) {
+    layer.x = x;
+    return make_request(validated(layer), DeviceInfo::named("h100"), {.runtime_shapes = true});
+  };
+  const std::int64_t channels = layer.x[1];
+  const Request planned = request_for({8, channels, 28, 20});
+  const Request other = request_for({1, channels, 201, 77});
+  for (const Choice& choice : every_choice(planned)) {
+    const Steps first = choice.build(planned).value(), second = choice.build(other).value();
+    ASSERT_EQ(first.size(), second.size()) << choice.name();
+    for (std::size_t i = 0; i < first.size(); ++i)
+      EXPECT_EQ(first[i].kernel.text, second[i].kernel.text) << choice.name();
+  }
+}
+
 TEST(Selection, RunTimeShapesCompileNoSizeIn) {
   for (const Pass pass :
        {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter, Pass::kBackwardBias}) {
-    const auto request_for = [&](const Dims& x) {
-      return make_request(validated(Layer{.pass = pass, .x = x}), DeviceInfo::named("h100"),
-                          {.runtime_shapes = true});
-    };
-    const Request planned = request_for({8, 128, 28, 20}), other = request_for({1, 128, 201, 77});
-    for (const Choice& choice : rank_choices(planned)) {
-      const Steps first = choice.build(planned).value(), second = choice.build(other).value();
-      ASSERT_EQ(first.size(), second.size()) << choice.name();
-      for (std::size_t i = 0; i < first.size(); ++i)
-        EXPECT_EQ(first[i].kernel.text, second[i].kernel.text) << choice.name();
-    }
+    expect_one_kernel_for_all_sizes({.pass = pass});
+    expect_one_kernel_for_all_sizes({.pass = pass, .layout = Layout::kChannelsFirst});
   }
+}
+
+TEST(Selection, AnExperimentalAlgorithmRunsOnlyWhenNamed) {
+  const Layer layer{.layout = Layout::kChannelsFirst};
+  EXPECT_EQ(refusal(layer, "h100", "planar"), kOnlyByName);
+  EXPECT_EQ(refusal(layer, "h100", "planar", {.algorithm = "planar"}), "");
+  for (const Candidate& candidate : rank(layer, DeviceInfo::named("h100")))
+    EXPECT_NE(candidate.algorithm, "planar");
+}
+
+TEST(Selection, SmallImagesShareTiles) {
+  const Layer layer{.x = {512, 128, 7, 7}, .layout = Layout::kChannelsFirst};
+  EXPECT_THAT(rank(layer, DeviceInfo::named("h100"), {.algorithm = "planar"})[0].name,
+              ::testing::ContainsRegex("patch(18|27|36|54)x7"));
 }
 
 }  // namespace

@@ -108,9 +108,12 @@ void shape_thin(Dice& dice, Sketch& sketch) {
   if (dice.percent(30)) std::swap(sketch.group_c, sketch.group_k);
   if (dice.percent(70))
     return add_axes(dice, sketch, {6, side(sketch, 2500), sketch.rank == 3 ? 3 : 7});
+  const bool already_cut = dice.percent(35);
+  if (already_cut) sketch.n = dice.between(1, 200);
   while (sketch.input.size() < sketch.rank) {
     const std::int64_t patch = sketch.rank == 3 ? dice.among({2, 4, 8}) : dice.among({2, 4, 7, 16});
-    add_axis(sketch, patch * dice.between(1, side(sketch, 64)), patch, patch, 1, 0, 0);
+    const std::int64_t patches = already_cut ? 1 : dice.between(1, side(sketch, 64));
+    add_axis(sketch, patch * patches, patch, patch, 1, 0, 0);
   }
 }
 

@@ -78,10 +78,7 @@ std::string refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (request.device.arch != Arch{9, 0, 'a'})
     return fmt::format("needs sm_90a, not {}", request.device.arch.name());
-  if (request.element_bytes() != 2 && !request.tf32) {
-    return fmt::format("needs f16, bf16, or f32 with TF32 allowed, not strict {}",
-                       to_string(request.type));
-  }
+  if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
   if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
   if (!request.aligned) return "needs tensors aligned to 16 bytes";
   if (shape.extents.batch == 0) return "the batch is empty";

@@ -22,18 +22,6 @@ constexpr double kUnorderedOverlap = 1.17;
 // A dependent launch may put two CTAs on one SM while another has none.
 constexpr double kCrowding = 1.1;
 
-// The time of several things that overlap, but not perfectly: a norm of order 2^kSquarings.
-template <int kSquarings>
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (double time : times) {
-    for (int i = 0; i < kSquarings; ++i) time *= time;
-    sum += time;
-  }
-  for (int i = 0; i < kSquarings; ++i) sum = std::sqrt(sum);
-  return sum;
-}
-
 // Sharing a gather's pixels saves far more than the half that it should.
 double l2_bytes(const Request& request, Multicast multicast, const Work& work) {
   const double columns_left = request.gathers() ? 0.1 : 0.5;

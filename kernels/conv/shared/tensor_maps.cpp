@@ -21,7 +21,8 @@ bool is_tma_stride(const Request& request, i64 stride) {
   return bytes > 0 && bytes % kVectorBytes == 0 && bytes < i64{1} << 40;
 }
 
-// Axis 0: `channels`, of which a box takes `row_bytes`.
+}  // namespace
+
 TensorMapRecipe start_map(const Request& request, int channels, int row_bytes) {
   return {.type = request.type,
           .round_to_tf32 = request.tf32,
@@ -38,8 +39,6 @@ void add_axis(TensorMapRecipe& map, i64 size, i64 stride, int box) {
   map.strides.at(map.rank) = stride * size_of(map.type);
   map.box.at(map.rank++) = box;
 }
-
-}  // namespace
 
 Activations Activations::x(const Shape& shape) {
   return {"x", shape.c, shape.extents.x, shape.extents.x_strides};
@@ -63,6 +62,23 @@ std::string tma_refusal(const Request& request, const Activations& tensor) {
     }
   }
   return {};
+}
+
+std::string planes_refusal(const Request& request, const Activations& tensor) {
+  if (!has_contiguous_planes(tensor.strides, tensor.sizes))
+    return fmt::format("needs {} channels-first, with contiguous planes", tensor.name);
+  if (is_tma_stride(request, tensor.strides.channel) &&
+      is_tma_stride(request, tensor.strides.outer))
+    return {};
+  return fmt::format("TMA needs the planes of {} a multiple of 16 bytes apart", tensor.name);
+}
+
+TensorMapRecipe planes_map(const Request& request, const Activations& tensor) {
+  const i64 pixels = tensor.sizes[0] * tensor.sizes[1] * tensor.sizes[2];
+  TensorMapRecipe map = start_map(request, static_cast<int>(pixels), kSwizzleBytes);
+  add_axis(map, tensor.channels, tensor.strides.channel, kBlockRows);
+  add_axis(map, request.shape.extents.batch, tensor.strides.outer, 1);
+  return map;
 }
 
 int chunk_bytes(const Request& request) {

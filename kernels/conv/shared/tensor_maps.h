@@ -7,6 +7,11 @@
 // How TMA is to see a convolution's tensors.
 namespace kiln::conv::hopper {
 
+// A map with only its axis 0: `channels`, of which a box takes `row_bytes`.
+TensorMapRecipe start_map(const Request& request, int channels, int row_bytes);
+// The stride is in elements.
+void add_axis(TensorMapRecipe& map, i64 size, i64 stride, int box);
+
 // x, y or one of their gradients.
 struct Activations {
   std::string_view name;
@@ -23,6 +28,10 @@ struct Activations {
 
 // Why TMA can't address the tensor, or nothing.
 std::string tma_refusal(const Request& request, const Activations& tensor);
+
+// A channels-first tensor as (pixel, channel, image), in boxes of 128 bytes by 64 channels.
+std::string planes_refusal(const Request& request, const Activations& tensor);
+TensorMapRecipe planes_map(const Request& request, const Activations& tensor);
 
 // The source's channels in each step, as bytes: the swizzle width that pads them least.
 int chunk_bytes(const Request& request);

@@ -299,10 +299,7 @@ std::string refusal(const Request& request) {
 std::string tensor_core_refusal(const Request& request) {
   if (request.device.arch.major < 8)
     return fmt::format("needs sm_80 or later, not {}", request.device.arch.name());
-  if (request.element_bytes() != 2 && !request.tf32) {
-    return fmt::format("needs f16, bf16, or f32 with TF32 allowed, not strict {}",
-                       to_string(request.type));
-  }
+  if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
   return refusal(request);
 }
 

@@ -13,12 +13,15 @@ template <class Layer>
 class Feed {
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr Tiling kTiling = kConfig.tiling;
+  static constexpr int kElementBytes = sizeof(typename Layer::In);
   static constexpr int kRank = Layer::kShape.rank;
   static constexpr int kBlocks = kTiling.tile_blocks();
   static constexpr int kColumnBoxes = kConfig.column_boxes();
   static constexpr int kStageBytes = kConfig.stage_bytes();
   static constexpr int kChannelBlocks = ceil_div(Layer::kShape.c, kBlockRows);
-  static constexpr OperandLayout kLayout = OperandLayout::down_rows(kDepth);
+  static constexpr OperandLayout kLayout = kConfig.channels_first
+                                               ? OperandLayout::along_rows(kSwizzleBytes)
+                                               : OperandLayout::down_rows(kDepth);
   using Stages = Ring<kTiling.stages, kStageBytes, kTiling.pair()>;
 
   struct Rows {
@@ -55,7 +58,7 @@ class Feed {
     return count_tiles(shape_, tiling, params_.common.slices);
   }
   KILN_INLINE Range steps(int slice) const {
-    return Range{0, ceil_div(static_cast<int>(shape_.y_pixels()), kDepth)}.part(
+    return Range{0, count_steps(shape_, kConfig.channels_first, kElementBytes)}.part(
         slice, params_.common.slices);
   }
   KILN_INLINE Destination destination(const Tile& tile, const Shape&) const {
@@ -66,7 +69,7 @@ class Feed {
 #pragma unroll 1
     for (int step = tile.steps.begin; step < tile.steps.end; ++step, ring_.advance()) {
       const int pixel = step * kDepth;
-      const Point<int> point = y_pixel(shape_, pixel);
+      const Point<int> point = kConfig.channels_first ? run_start(step) : y_pixel(shape_, pixel);
       ring_.acquire(kStageBytes);
       load_x(tile, pixel, point);
       load_dy(tile, pixel, point);
@@ -93,6 +96,12 @@ class Feed {
     return {channel_block * kBlockRows, tap};
   }
 
+  KILN_INLINE Point<int> run_start(int step) const {
+    Point<int> point = unflatten(step, steps_per_image(shape_, kElementBytes), 1, 1);
+    point.at[0] *= kSwizzleBytes / kElementBytes;
+    return point;
+  }
+
   KILN_INLINE void load_x(const Tile& tile, int pixel, Point<int> corner) const {
     constexpr bool kShared = kTiling.multicast == Multicast::kRows;
     constexpr int kOwn = kShared ? kBlocks / 2 : kBlocks;
@@ -105,7 +114,9 @@ class Feed {
       const int block = kShared ? blockIdx.x % 2 * kOwn + i : i;
       const auto [channel, tap] = rows(tile, block);
       const u32 to = ring_.buffer() + block * kBoxBytes;
-      if constexpr (kConfig.flat_x) {
+      if constexpr (kConfig.channels_first) {
+        load_box<kShared>(to, params_.row_map, ring_.full(), corner.at[0], channel, corner.outer);
+      } else if constexpr (kConfig.flat_x) {
         load_box<kShared>(to, params_.row_map, ring_.full(), channel, pixel);
       } else {
         const int offsets[kAxes] = {tap_reach(shape_, 0, tap.at[0]),
@@ -124,7 +135,9 @@ class Feed {
       const int box = kShared ? blockIdx.x % 2 * kOwn + i : i;
       const int channel = tile.column * kTiling.columns + box * kBlockRows;
       const u32 to = ring_.buffer() + (kBlocks + box) * kBoxBytes;
-      if constexpr (kConfig.flat_y) {
+      if constexpr (kConfig.channels_first) {
+        load_box<kShared>(to, params_.column_map, ring_.full(), point.at[0], channel, point.outer);
+      } else if constexpr (kConfig.flat_y) {
         load_box<kShared>(to, params_.column_map, ring_.full(), channel, pixel);
       } else {
         load_im2col<kRank, kShared>(to, params_.column_map, ring_.full(), channel, point,

@@ -12,6 +12,7 @@ using device::wgrad::Config;
 using device::wgrad::count_tiles;
 using device::wgrad::kBoxBytes;
 using device::wgrad::kDepth;
+using hopper::Activations;
 using hopper::Tiling;
 using hopper::WindowStream;
 
@@ -23,7 +24,27 @@ std::string refusal(const Request& request) {
   return WindowStream::of_y(request).refusal();
 }
 
-i64 count_steps(const Request& request) { return ceil_div<i64>(request.shape.y_pixels(), kDepth); }
+// Both operands then have their pixels along the rows, which is how wgmma takes TF32 too.
+std::string pointwise_refusal(const Request& request) {
+  const device::Shape& shape = request.shape;
+  if (shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
+  if (std::string why = hopper::refusal(request); !why.empty()) return why;
+  if (!is_pointwise(shape)) return "needs a filter of one tap, stride 1 and no padding";
+  if (request.runtime_shapes) return "needs sizes that are compiled in";
+  if (std::string why = hopper::planes_refusal(request, Activations::x(shape)); !why.empty())
+    return why;
+  return hopper::planes_refusal(request, Activations::y(shape));
+}
+
+// Of a request that one of the two refusals let through.
+bool is_channels_first(const Request& request) {
+  return request.shape.extents.x_strides.channel != 1;
+}
+
+i64 count_steps(const Request& request) {
+  return device::wgrad::count_steps(request.shape, is_channels_first(request),
+                                    request.element_bytes());
+}
 
 // Enough to fill the GPU once.
 Slices slices_for(const Request& request, const Tiling& tiling, bool sliced) {
@@ -47,12 +68,17 @@ std::optional<Steps> build(Config config, bool sliced, const Request& original) 
   const Request request = slices.request();
   if (!fit(config, request, slices.count())) return std::nullopt;
   const WindowStream x = WindowStream::of_source(request), dy = WindowStream::of_y(request);
-  constexpr int kRowBytes = device::hopper::kSwizzleBytes;
-  const hopper::Maps maps{*request.x, x.map(kRowBytes, kDepth), *request.y,
-                          dy.map(kRowBytes, kDepth)};
+  const bool channels_first = is_channels_first(request);
+  const auto map_of = [&](const WindowStream& stream, const Activations& tensor) {
+    return channels_first ? hopper::planes_map(request, tensor)
+                          : stream.map(device::hopper::kSwizzleBytes, kDepth);
+  };
+  const hopper::Maps maps{*request.x, map_of(x, Activations::x(request.shape)), *request.y,
+                          map_of(dy, Activations::y(request.shape))};
   return slices.finish(hopper::make_step(
       "wgrad", request, config.tiling,
-      fmt::format(".flat_x = {}, .flat_y = {}", x.is_flat(), dy.is_flat()),
+      fmt::format(".flat_x = {}, .flat_y = {}, .channels_first = {}", x.is_flat(), dy.is_flat(),
+                  channels_first),
       count_tiles(request.shape, config.tiling, slices.count()), maps, slices.params()));
 }
 
@@ -111,5 +137,10 @@ std::vector<Variant> variants(const Request& request) {
 
 const Algorithm kWgrad{
     .name = "wgrad", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
+const Algorithm kPointwiseWgrad{.name = "pointwise_wgrad",
+                                .uses_tensor_cores = true,
+                                .experimental = true,
+                                .refusal = pointwise_refusal,
+                                .variants = variants};
 
 }  // namespace kiln::conv

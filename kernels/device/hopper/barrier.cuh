@@ -47,6 +47,10 @@ struct Barrier {
   KILN_INLINE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  // Once the thread's cp.async copies have landed.
+  KILN_INLINE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   KILN_INLINE void arrive_in(u32 rank) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_cta(address, rank))
                  : "memory");
@@ -84,10 +88,10 @@ class Ring {
 
   KILN_INLINE Ring(u32 buffers, u32 barriers) : buffers_(buffers), barriers_(barriers) {}
 
-  KILN_INLINE void init(int consumer_warps) const {
+  KILN_INLINE void init(int consumer_warps, int producers = 1) const {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      Barrier{barriers_ + 16 * stage}.init(1);
+      Barrier{barriers_ + 16 * stage}.init(producers);
       Barrier{barriers_ + 16 * stage + 8}.init(consumer_warps * kCtas);
     }
   }
@@ -110,14 +114,15 @@ class Ring {
 
   // The producer's side. On the first lap the wait passes at once.
   KILN_INLINE bool is_filled() const { return kKept && parity_ == 1; }
+  KILN_INLINE void wait_for_room() const { empty().wait(parity_ ^ 1); }
   KILN_INLINE void acquire(u32 bytes) const {
-    empty().wait(parity_ ^ 1);
+    wait_for_room();
     full().arrive_expecting(bytes);
   }
   // A CTA may not exit while the other can still signal it.
   KILN_INLINE void drain() {
     if constexpr (kCtas > 1) {
-      for (int i = 0; i < kStages; ++i, advance()) empty().wait(parity_ ^ 1);
+      for (int i = 0; i < kStages; ++i, advance()) wait_for_room();
     }
   }
 

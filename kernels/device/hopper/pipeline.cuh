@@ -88,19 +88,14 @@ class Pipeline {
     if constexpr (kTiling.multicast != Multicast::kNone) sync_cluster();
 
     if (warp >= kFirstProducer) {
-      if constexpr (kTiling.rebalances()) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Tiling::kProducerRegisters));
-      }
+      if constexpr (kTiling.rebalances()) release_registers<Tiling::kProducerRegisters>();
       if (warp < kFirstProducer + kTiling.producers && elect_one()) produce(warp - kFirstProducer);
       if constexpr (kTiling.split > 1) {
         __syncwarp();
         sync_cluster();  // ClusterSum's, which counts every thread
       }
     } else {
-      if constexpr (kTiling.rebalances()) {
-        constexpr int kRegisters = kTiling.consumer_registers();
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-      }
+      if constexpr (kTiling.rebalances()) claim_registers<kTiling.consumer_registers()>();
       consume(warp / 4);
     }
   }
@@ -185,12 +180,6 @@ class Pipeline {
         store(sums, destination);
       }
     }
-  }
-
-  template <int kBlocks, int kCount>
-  static KILN_INLINE void clear(float (&sums)[kBlocks][kCount]) {
-#pragma unroll
-    for (int i = 0; i < kBlocks * kCount; ++i) sums[i / kCount][i % kCount] = 0;
   }
 
   const Params& params_;

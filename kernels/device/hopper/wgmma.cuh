@@ -60,6 +60,22 @@ KILN_INLINE void pin(float (&sums)[kBlocks][kCount]) {
   for (int i = 0; i < kBlocks * kCount; ++i) asm volatile("" : "+f"(sums[i / kCount][i % kCount]));
 }
 
+template <int kBlocks, int kCount>
+KILN_INLINE void clear(float (&sums)[kBlocks][kCount]) {
+#pragma unroll
+  for (int i = 0; i < kBlocks * kCount; ++i) sums[i / kCount][i % kCount] = 0;
+}
+
+// A whole warpgroup gives registers up, or waits for those that another gives.
+template <int kEach>
+KILN_INLINE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kEach));
+}
+template <int kEach>
+KILN_INLINE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kEach));
+}
+
 // Joined in PTX, so that the compiler keeps the arithmetic to 32 bits and in uniform registers.
 KILN_INLINE u64 descriptor(u32 low, u32 high) {
   u64 both;

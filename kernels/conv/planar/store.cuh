@@ -1,0 +1,179 @@
+#pragma once
+
+#include "conv/planar/config.h"
+#include "device/epilogue.cuh"
+#include "device/hopper/wgmma.cuh"
+#include "device/ptx.cuh"
+
+namespace kiln::device::planar {
+
+// One warp's way from accumulators to global memory. It holds 16 consecutive positions of each
+// block, and waits for no other warp.
+template <class Layer>
+class WarpStore {
+  static constexpr Config kConfig = Layer::kConfig;
+  static constexpr int kColumns = kConfig.columns;
+  static constexpr int kRows = 16 * kConfig.blocks;
+  static constexpr int kChannels = Layer::kShape.dest_channels();
+  using Out = typename Layer::Out;
+  using Sums = hopper::Accumulators<kConfig.blocks, kColumns>;
+
+ public:
+  // Made for each tile, or the multiples of a run-time stride would be kept in registers.
+  KILN_INLINE WarpStore(const device::Params& params, const Shape& shape, int warp)
+      : epilogue_(params),
+        out_stride_(afresh(shape.dest_strides().channel)),
+        z_stride_(afresh(shape.extents.z_strides.channel)),
+        warp_(warp) {}
+
+  // locate(index) gives the Spot of one of the tile's positions.
+  template <class Locate>
+  KILN_INLINE void operator()(const Sums& sums, int first_channel, Locate locate) const {
+    const int lane = opaque(lane_index());
+    if constexpr (kConfig.pixel_vector > 1) {
+      store_turned(sums, first_channel, lane, locate);
+    } else {
+      store_directly(sums, first_channel, lane, locate);
+    }
+  }
+
+ private:
+  static constexpr bool kWholeTiles = kChannels % kColumns == 0;
+
+  // A position's results, from some channel on.
+  struct Target {
+    Out* out;
+    const Out* z;
+    int channels;  // none if the position doesn't exist
+  };
+
+  static KILN_INLINE int afresh(i64 stride) {
+    constexpr bool kVaries = Layer::kShape.dest_strides().channel == kRuntime;
+    return kVaries ? opaque(stride) : stride;
+  }
+
+  KILN_INLINE Target target_of(const Spot& spot, int channel) const {
+    return {epilogue_.out() + spot.out + i64{channel} * out_stride_,
+            epilogue_.z() + spot.z + i64{channel} * z_stride_,
+            !spot.valid   ? 0
+            : kWholeTiles ? kColumns
+                          : kChannels - channel};
+  }
+  KILN_INLINE Target after(const Target& target, int channels) const {
+    return {target.out + i64{channels} * out_stride_, target.z + i64{channels} * z_stride_,
+            kWholeTiles ? target.channels : target.channels - channels};
+  }
+  KILN_INLINE auto terms_of(int channel) const {
+    return epilogue_.terms(kWholeTiles ? channel : smaller(channel, kChannels - 1));
+  }
+
+  // Epilogue::finish() for many vectors. All read z before any is written, so the loads overlap.
+  template <int kVector, int kCount, class TargetOf>
+  KILN_INLINE void finish(Vector<float, kVector> (&values)[kCount], TargetOf target) const {
+    if (epilogue_.reads_z()) {
+      const float beta = epilogue_.beta();
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        Vector<Out, kVector> old{};
+        if (target(i).channels > 0)
+          old = *reinterpret_cast<const Vector<Out, kVector>*>(target(i).z);
+#pragma unroll
+        for (int j = 0; j < kVector; ++j) values[i][j] += beta * widen(old[j]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) values[i][j] = epilogue_.activate(values[i][j]);
+      if (target(i).channels > 0) store_narrowed(target(i).out, values[i]);
+    }
+  }
+
+  template <class Locate>
+  KILN_INLINE void store_directly(const Sums& sums, int first_channel, int lane,
+                                  Locate locate) const {
+    constexpr int kVector = kConfig.channel_vector, kOwnRows = kRows / 8;
+    constexpr int kTogether = kColumns % 32 == 0 ? 8 : kColumns % 16 == 0 ? 4 : 2;
+    const int own_channel = first_channel + lane % 4 * larger(+kVector, 2);
+    // Of the lane's `own`th column, counted from own_channel.
+    const auto channel_of = [](int own) {
+      return channel_of_column(own / 2 * 8 + own % 2, kVector);
+    };
+    Target targets[kOwnRows];
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row)
+      targets[row] = target_of(locate(warp_ * kRows + 8 * row + lane / 4), own_channel);
+
+#pragma unroll
+    for (int first = 0; first < kColumns / 4; first += kTogether) {
+      Vector<float, kVector> values[kTogether / kVector * kOwnRows];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const int own = first + i;
+        const auto terms = terms_of(own_channel + channel_of(own));
+#pragma unroll
+        for (int row = 0; row < kOwnRows; ++row) {
+          values[i / kVector * kOwnRows + row][i % kVector] =
+              terms(sums[row / 2][own / 2 * 4 + row % 2 * 2 + own % 2]);
+        }
+      }
+      finish(values, [&](int i) {
+        return after(targets[i % kOwnRows], channel_of(first + i / kOwnRows * kVector));
+      });
+    }
+  }
+
+  // Through shared memory, a piece at a time, so that each lane gets neighbouring pixels.
+  template <class Locate>
+  KILN_INLINE void store_turned(const Sums& sums, int first_channel, int lane,
+                                Locate locate) const {
+    constexpr int kVector = kConfig.pixel_vector, kPiece = kTurnedSums / kRows;
+    constexpr int kAcross = kRows / kVector, kPerPass = 32 / kAcross;
+    // Long activations stay in a loop.
+    constexpr int kTogether =
+        Layer::kEpilogue.activation <= Activation::kLeakyRelu ? kPiece / kPerPass : 1;
+    constexpr int kOffset = kConfig.turn_offset(), kBytes = kConfig.turn_bytes();
+    auto* piece =
+        reinterpret_cast<float (*)[kRows + 4]>(shared_memory() + kOffset + warp_ * kBytes);
+    const int row = lane % kAcross * kVector, own = lane / kAcross;
+    const Target target = target_of(locate(warp_ * kRows + row), first_channel + own);
+#pragma unroll
+    for (int first = 0; first < kColumns; first += kPiece) {
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kTurnedSums / 32; ++i) {
+        const int block = i % kConfig.blocks, at = i / kConfig.blocks;
+        if (first / 2 + at >= kColumns / 2) continue;
+        piece[at / 4 * 8 + lane % 4 * 2 + at % 2][16 * block + at / 2 % 2 * 8 + lane / 4] =
+            sums[block][first / 2 + at];
+      }
+      __syncwarp();
+#pragma unroll 1
+      for (int pass = 0; pass < smaller(+kPiece, kColumns - first); pass += kTogether * kPerPass) {
+        // Passes beyond the last column repeat it, and store nothing.
+        const auto column = [&](int i) {
+          return smaller(first + pass + i * kPerPass, kColumns - kPerPass);
+        };
+        Vector<float, kVector> values[kTogether];
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          values[i] = *reinterpret_cast<const Vector<float, kVector>*>(
+              &piece[column(i) - first + own][row]);
+          const auto terms = terms_of(first_channel + column(i) + own);
+#pragma unroll
+          for (int j = 0; j < kVector; ++j) values[i][j] = terms(values[i][j]);
+        }
+        finish(values, [&](int i) {
+          return first + pass + i * kPerPass < kColumns ? after(target, column(i)) : Target{};
+        });
+      }
+    }
+  }
+
+  Epilogue<Layer> epilogue_;
+  int out_stride_;
+  int z_stride_;
+  int warp_;
+};
+
+}  // namespace kiln::device::planar

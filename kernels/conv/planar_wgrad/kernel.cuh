@@ -1,0 +1,169 @@
+#pragma once
+
+#include "conv/planar_wgrad/stages.cuh"
+#include "device/epilogue.cuh"
+
+// The filter gradient of an x that is channels-first, or has a few channels. Each tap picks its
+// operand from the same patch. The reduction is long and the tiles are few, so it is cut in slices.
+namespace kiln::device::planar_wgrad {
+
+template <class Layer>
+class Kernel {
+  using T = typename Layer::In;
+  using Picker = planar::Picker<T>;
+  static constexpr Config kConfig = Layer::kConfig;
+  static constexpr int kChannels = kConfig.x.channels();
+  static constexpr int kTaps = planar::inner_taps(Layer::kShape, kConfig.tile);
+  static constexpr int kColumns = kConfig.columns();
+  static constexpr int kRowBlocks = kConfig.row_blocks, kColumnBlocks = kConfig.column_blocks;
+
+ public:
+  KILN_INLINE Kernel(const Params& params, const Shape& shape) : params_(params), shape_(shape) {
+    constexpr int kChannelTiles = ceil_div(Layer::kShape.c, +kChannels);
+    constexpr int kOuterTaps = planar::outer_taps(Layer::kShape, kConfig.tile);
+    const Point<int> place = unflatten<int>(blockIdx.x, kChannelTiles, kOuterTaps, 1);
+    share_ = {place.at[0] * kChannels, place.outer * kColumns,
+              filter_tap(shape, place.at[1] * kTaps)};
+    const int warp = warp_index();
+    first_row_ = warp % kConfig.warp_rows * 16 * kRowBlocks;
+    first_column_ = warp / kConfig.warp_rows * 16 * kColumnBlocks;
+#pragma unroll
+    for (int i = 0; i < 2 * kRowBlocks; ++i) {
+      // Neighbours have the same rows. Swapping them keeps ptxas from redoing the last
+      // multiplication in every pick.
+      const int offset = row_offset(first_row_ + 8 * i + lane_index() / 4);
+      rows_[i / 2][i % 2] = __shfl_xor_sync(~0U, offset, 1);
+    }
+  }
+
+  KILN_INLINE void run() {
+    constexpr planar::Tile kTile = kConfig.tile;
+    const Range tiles =
+        Range{0, static_cast<int>(count_tiles(shape_, kTile))}.part(blockIdx.y, params_.slices);
+    Stages<Layer>::prepare();
+    follow_previous_kernel();
+
+    // The first turns only load.
+    int stage = 0;
+#pragma unroll 1
+    for (int tile = tiles.begin - (kConfig.stages - 1); tile < tiles.end; ++tile) {
+      wait_copies<kConfig.stages - 2>();
+      __syncthreads();
+      if (const int ahead = tile + kConfig.stages - 1; ahead < tiles.end)
+        Stages<Layer>::load(stage, params_, shape_, share_, ahead);
+      commit_copies();
+      stage = stage + 1 == kConfig.stages ? 0 : stage + 1;
+      if (tile >= tiles.begin) multiply(shared_memory() + Stages<Layer>::offset(stage));
+    }
+    __syncthreads();
+    store();
+  }
+
+ private:
+  // Channels run fastest, since their planes lie in different banks. Spare rows repeat the last.
+  KILN_INLINE int row_offset(u32 row) const {
+    constexpr Patch kPatch = kConfig.x;
+    const Point<int> tap = filter_tap<int>(shape_, smaller<int>(row / kChannels, kTaps - 1));
+    const int down = kConfig.tile.tall ? tap_reach(shape_, 1, tap.at[1]) : 0;
+    return kPatch.offset(row % kChannels, down, tap_reach(shape_, 0, tap.at[0])) *
+           kConfig.element_bytes;
+  }
+
+  KILN_INLINE void multiply(const char* stage) {
+    constexpr int kSteps = kConfig.depth() / Picker::kSlots;
+    constexpr int kUnrolled = larger(1, 48 / (kRowBlocks * kColumnBlocks));
+#pragma unroll(kSteps <= 2 * kUnrolled ? kSteps : kUnrolled)
+    for (int step = 0; step < kSteps; ++step) {
+      const auto slots = Picker::look_up(stage + Stages<Layer>::kTableOffset, step);
+      Vector<u32, 4> dy[kColumnBlocks];
+#pragma unroll
+      for (int j = 0; j < kColumnBlocks; ++j)
+        dy[j] = read_dy(reinterpret_cast<const T*>(stage), first_column_ + 16 * j,
+                        step * Picker::kSlots);
+#pragma unroll
+      for (int i = 0; i < kRowBlocks; ++i) {
+        const Vector<u32, 4> x = Picker::template pick<true>(rows_[i], 0, slots);
+#pragma unroll
+        for (int j = 0; j < 2 * kColumnBlocks; ++j)
+          multiply_add<T>(sums_[i][j], x, dy[j / 2][j % 2 * 2], dy[j / 2][j % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  // Both halves of a step for 8 columns, and then for the next 8.
+  static KILN_INLINE Vector<u32, 4> read_dy(const T* dy, int column, int position) {
+    constexpr int kHalf = Picker::kSlots / 2, kPitch = kConfig.position_pitch();
+    const int lane = lane_index();
+    Vector<u32, 4> words;
+    if constexpr (!kConfig.dy_channels_last) {
+      words =
+          load_matrices<false>(dy + (column + lane / 16 * 8 + lane % 8) * kConfig.dy.plane_pitch +
+                               position + lane / 8 % 2 * kHalf);
+    } else if constexpr (sizeof(T) == 2) {
+      words = load_matrices<true>(dy + (position + lane % 16) * kPitch + column + lane / 16 * 8);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        words[i] = __float_as_uint(
+            dy[(position + i % 2 * kHalf + lane % 4) * kPitch + column + i / 2 * 8 + lane / 4]);
+      }
+    }
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[i] = round_to_even_tf32(words[i]);
+    }
+    return words;
+  }
+
+  // Through shared memory, so that lanes follow the output's order, whichever that is.
+  KILN_INLINE void store() const {
+    constexpr int kPitch = kConfig.sums_pitch(), kWarps = kConfig.threads() / 32;
+    constexpr bool kTapsInner = Layer::kShape.w_strides.channel != 1;
+    auto* staged = reinterpret_cast<float (*)[kPitch]>(shared_memory());
+    const int lane = lane_index();
+#pragma unroll
+    for (int n = 0; n < kRowBlocks * kColumnBlocks * 8; ++n) {
+      const int i = n / 4 % kRowBlocks, j = n / 4 / kRowBlocks;
+      staged[first_column_ + 8 * j + lane % 4 * 2 + n % 2]
+            [first_row_ + 16 * i + n / 2 % 2 * 8 + lane / 4] = sums_[i][j][n % 4];
+    }
+    __syncthreads();
+
+    const Epilogue<Layer> epilogue(params_);
+    const Strides strides = shape_.w_strides;
+    const int columns = smaller(+kColumns, shape_.k - share_.column);
+    const i64 first = blockIdx.y * params_.slice_stride + share_.tap.offset(strides) +
+                      share_.column * strides.outer;
+    const int warp = warp_index();
+#pragma unroll 1
+    for (u32 element = lane; element < kChannels * kTaps; element += 32) {
+      const int channel = kTapsInner ? element / kTaps : element % kChannels;
+      const int tap = kTapsInner ? element % kTaps : element / kChannels;
+      const i64 row = first + filter_tap(shape_, tap).offset(strides) +
+                      (share_.channel + channel) * strides.channel;
+      if (share_.channel + channel >= shape_.c) continue;
+#pragma unroll 4
+      for (int column = warp; column < columns; column += kWarps) {
+        const i64 offset = row + column * strides.outer;
+        epilogue.store(staged[column][tap * kChannels + channel], 0, {offset, offset});
+      }
+    }
+  }
+
+  const Params& params_;
+  const Shape& shape_;
+  Share share_;
+  int first_row_;
+  int first_column_;
+  int rows_[kRowBlocks][2];
+  float sums_[kRowBlocks][2 * kColumnBlocks][4] = {};
+};
+
+template <class Layer>
+__global__ void __launch_bounds__(Layer::kConfig.threads(), Layer::kConfig.resident)
+    kernel(const __grid_constant__ Params params) {
+  const Shape shape = resolve<Layer>(params.extents);
+  Kernel<Layer>(params, shape).run();
+}
+
+}  // namespace kiln::device::planar_wgrad

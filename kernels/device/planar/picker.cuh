@@ -1,0 +1,59 @@
+#pragma once
+
+#include "device/mma.cuh"
+#include "device/planar/patch.h"
+#include "device/ptx.cuh"
+
+namespace kiln::device::planar {
+
+// Reads the tensor cores' first operand from a patch, one element at a time. Element (row, slot)
+// lies at the sum of two offsets, so any shift, stride or order costs nothing more. One of row and
+// slot is a position, and the other a channel at a tap.
+template <class T>
+struct Picker {
+  static constexpr int kSlots = kStepBytes / sizeof(T);  // in a step of the reduction
+  static constexpr int kOwnSlots = kSlots / 4;
+  // As a slot's offset, gives zeros in every row.
+  static constexpr int kNowhere = -(1 << 24);
+  using Offsets = Vector<int, kOwnSlots>;
+
+  // The lane's `index`th slot.
+  static KILN_INLINE int slot(int lane, int index) {
+    constexpr int kPerWord = kOwnSlots / 2;
+    return index / kPerWord * (kSlots / 2) + lane % 4 * kPerWord + index % kPerWord;
+  }
+
+  // A table of offsets is ordered so that a lane reads a step's with one load.
+  static KILN_INLINE int slot_of_entry(u32 entry) {
+    return entry / kSlots * kSlots + slot(entry / kOwnSlots, entry % kOwnSlots);
+  }
+  static KILN_INLINE Offsets look_up(const char* table, int step) {
+    return reinterpret_cast<const Offsets*>(table)[4 * step + lane_index() % 4];
+  }
+
+  static KILN_INLINE void clear_zeros() {
+    if (threadIdx.x < kZeroBytes / 4) reinterpret_cast<u32*>(shared_memory())[threadIdx.x] = 0;
+  }
+
+  // `rows` are the lane's two, in bytes from the start of shared memory.
+  template <bool kMayBeNowhere>
+  static KILN_INLINE Vector<u32, 4> pick(const int (&rows)[2], int shift, const Offsets& slots) {
+    const auto read = [&](int row, int index) {
+      const int at = rows[row] + (shift + slots[index]);
+      const char* element = shared_memory() + (kMayBeNowhere ? max(at, 0) : at);
+      return *reinterpret_cast<const Choose<sizeof(T) == 2, unsigned short, u32>*>(element);
+    };
+    Vector<u32, 4> fragment;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (sizeof(T) == 2) {
+        fragment[i] = __byte_perm(read(i % 2, i / 2 * 2), read(i % 2, i / 2 * 2 + 1), 0x5410);
+      } else {
+        fragment[i] = round_to_even_tf32(read(i % 2, i / 2));
+      }
+    }
+    return fragment;
+  }
+};
+
+}  // namespace kiln::device::planar
