@@ -171,9 +171,8 @@ class Runner {
 
     for (Trial& trial : trials) {
       if (trial.output) {
-        const tools::Verdict verdict = expectation->check(
-            *trial.output, trial.candidate.spreads_nan ? tools::Accuracy::kNormwise
-                                                       : tools::Accuracy::kElementwise);
+        const tools::Verdict verdict =
+            expectation->check(*trial.output, tools::accuracy_of(trial.candidate.name));
         if (!verdict.ok()) trial.failure = verdict.describe() + " " + trial.failure;
         if (const auto folder = text_setting("KILN_TEST_SAVE"); !verdict.ok() && !folder.empty()) {
           data.save(fmt::format("{}/{}-{}", folder, test.name, trial.candidate.algorithm),

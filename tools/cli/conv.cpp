@@ -111,7 +111,7 @@ void verify(const tools::HostData& data, const tools::DeviceData& device, const 
             const KernelManager& manager, const Arguments& arguments, Report& report) {
   const tools::Expectation expectation(data, kReferenceBudget);
   const tools::Verdict verdict =
-      device.check(expectation, plan.workspace_size(), tools::accuracy_of(plan));
+      device.check(expectation, plan.workspace_size(), tools::accuracy_of(plan.name()));
   const bool vacuous = expectation.all_zero() && arguments.inputs.fill != "zeros";
   report.add("check", verdict.describe(),
              {{"verified", verdict.ok() && !vacuous},

@@ -120,7 +120,7 @@ Verdict DeviceData::check(const Expectation& expectation, std::size_t workspace,
 Verdict DeviceData::verify(const conv::Plan& plan, const Expectation& expectation) const {
   reset(plan.workspace_size());
   plan.execute(operands(plan.workspace_size()), stream_, execute_options());
-  return check(expectation, plan.workspace_size(), accuracy_of(plan));
+  return check(expectation, plan.workspace_size(), accuracy_of(plan.name()));
 }
 
 double DeviceData::time(const conv::Plan& plan, const TimingOptions& options) const {
@@ -140,11 +140,8 @@ std::size_t sets_for_timing(std::int64_t bytes_per_call) {
   return std::clamp<std::int64_t>((kRotation + bytes - 1) / bytes, 2, 24);
 }
 
-Accuracy accuracy_of(const conv::Plan& plan) {
-  const std::string algorithm = plan.name().substr(0, plan.name().find(':'));
-  const auto candidates = conv::rank(plan.problem(), plan.device(), {.algorithm = algorithm});
-  const bool spreads = !candidates.empty() && candidates.front().spreads_nan;
-  return spreads ? Accuracy::kNormwise : Accuracy::kElementwise;
+Accuracy accuracy_of(std::string_view candidate) {
+  return candidate.starts_with("fft:") ? Accuracy::kNormwise : Accuracy::kElementwise;
 }
 
 }  // namespace kiln::tools
