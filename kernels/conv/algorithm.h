@@ -41,10 +41,11 @@ inline constexpr std::string_view kOnlyByName = "is experimental, and runs only 
 
 // Each is defined in the folder of its name.
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kMatmul,
-    kPointwiseWgrad, kMma, kFma, kWindow, kFft, kBiasSum, kUnfused, kDirect;
+    kPointwiseWgrad, kMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kUnfused, kDirect;
 
 inline constexpr std::array kAlgorithms = {
-    &kHalo, &kIm2col, &kWgrad,  &kNarrow, &kPlanar,  &kPlanarWgrad, &kMatmul, &kPointwiseWgrad,
-    &kMma,  &kFma,    &kWindow, &kFft,    &kBiasSum, &kUnfused,     &kDirect};
+    &kHalo,      &kIm2col,         &kWgrad,   &kNarrow,  &kPlanar, &kPlanarWgrad,
+    &kMatmul,    &kPointwiseWgrad, &kMma,     &kFma,     &kWindow, &kFft,
+    &kDepthwise, &kBanded,         &kBiasSum, &kUnfused, &kDirect};
 
 }  // namespace kiln::conv

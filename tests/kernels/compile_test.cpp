@@ -123,6 +123,19 @@ TEST(Compile, Narrow) {
   expect_clean("sm_80", {{grouped(Pass::kBackwardData, 2), "narrow", "", true}});
 }
 
+TEST(Compile, DepthwiseAndBanded) {
+  using enum Pass;
+  using enum Layout;
+  const Dims x{32, 160, 40, 48};
+  expect_clean("h100", {{depthwise_layer(kForward, kChannelsLast, x, 5), "depthwise", "stages2"},
+                        {depthwise_layer(kBackwardFilter, kChannelsLast, x, 3, 2), "depthwise"},
+                        {depthwise_layer(kForward, kChannelsFirst, x, 21), "banded"},
+                        {depthwise_layer(kBackwardFilter, kChannelsFirst, x, 21), "banded"}});
+  expect_clean("sm_80",
+               {{depthwise_layer(kBackwardData, kChannelsFirst, x, 3, 2), "depthwise", "", true},
+                {depthwise_layer(kBackwardData, kChannelsLast, x, 13), "banded", "", true}});
+}
+
 TEST(Compile, FmaAndDirect) {
   const Layer doubles{
       .type = DataType::kF64,

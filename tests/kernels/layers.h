@@ -38,6 +38,20 @@ struct Layer {
   }
 };
 
+// With a square filter and the padding that keeps the image's size at stride 1.
+inline Layer depthwise_layer(Pass pass, Layout layout, const Dims& x, std::int64_t taps,
+                             std::int64_t stride = 1) {
+  Dims w = Dims::filled(x.size(), taps);
+  w[0] = x[1];
+  w[1] = 1;
+  return {.pass = pass,
+          .type = DataType::kBF16,
+          .x = x,
+          .w = w,
+          .window = {.stride = {stride}, .pad_low = {taps / 2}, .groups = x[1]},
+          .layout = layout};
+}
+
 inline PlanOptions on(std::string_view device, std::string algorithm = {}) {
   return {.algorithm = std::move(algorithm), .device = DeviceInfo::named(device)};
 }

@@ -214,30 +214,76 @@ TEST(Selection, NarrowSaysWhatItDoesNotTake) {
       HasSubstr("TF32"));
 }
 
+// With run-time shapes, each candidate serves `other_x` with the same kernel.
+void expect_fit_at_any_size(Layer layer, const Dims& other_x, std::string_view device,
+                            std::string_view algorithm) {
+  const auto request_for = [&](const Dims& x) {
+    layer.x = x;
+    return make_request(validated(layer), DeviceInfo::named(device), {.runtime_shapes = true});
+  };
+  const Request planned = request_for(layer.x), other = request_for(other_x);
+  std::set<std::string> names;
+  for (const Choice& choice : rank_choices(planned, algorithm)) {
+    SCOPED_TRACE(choice.name());
+    EXPECT_TRUE(names.insert(choice.name()).second);
+    const Steps first = choice.build(planned).value(), second = choice.build(other).value();
+    EXPECT_EQ(workspace_of(first), choice.variant.workspace);
+    EXPECT_EQ(first[0].kernel.text, second[0].kernel.text);
+    check_steps(first, planned.device);
+    check_steps(second, other.device);
+  }
+}
+
 TEST(Selection, NarrowCandidatesFitTheirDeviceAtAnySize) {
   for (const char* device : {"sm_90a", "sm_86"}) {
     for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
       for (const std::int64_t width : {4, 24, 64}) {
-        const auto request_for = [&](const Dims& x) {
-          const Layer layer{.pass = pass,
-                            .x = x,
-                            .w = {384, width, 3, 3},
-                            .window = {.pad_low = {1}, .groups = 384 / width}};
-          return make_request(validated(layer), DeviceInfo::named(device),
-                              {.runtime_shapes = true});
-        };
-        const Request planned = request_for({8, 384, 28, 20}),
-                      other = request_for({1, 384, 3, 777});
-        std::set<std::string> names;
-        for (const Choice& choice : rank_choices(planned, "narrow")) {
-          SCOPED_TRACE(choice.name());
-          EXPECT_TRUE(names.insert(choice.name()).second);
-          const Steps first = choice.build(planned).value(), second = choice.build(other).value();
-          EXPECT_EQ(workspace_of(first), choice.variant.workspace);
-          EXPECT_EQ(first[0].kernel.text, second[0].kernel.text);
-          check_steps(first, planned.device);
-          check_steps(second, other.device);
-        }
+        const Layer layer{.pass = pass,
+                          .x = {8, 384, 28, 20},
+                          .w = {384, width, 3, 3},
+                          .window = {.pad_low = {1}, .groups = 384 / width}};
+        expect_fit_at_any_size(layer, {1, 384, 3, 777}, device, "narrow");
+      }
+    }
+  }
+}
+
+TEST(Selection, DepthwiseAndBandedSayWhatTheyDoNotTake) {
+  const auto why = [](const Layer& layer, const std::string& name, bool contain_nan = false) {
+    return refusal(layer, "h100", name, {.contain_nan = contain_nan, .algorithm = name});
+  };
+  const auto layer = [](std::int64_t taps, std::int64_t stride = 1) {
+    return depthwise_layer(Pass::kForward, Layout::kChannelsFirst, {8, 40, 30, 50}, taps, stride);
+  };
+  EXPECT_EQ(why(layer(9), "depthwise", true), "");
+  EXPECT_THAT(why(Layer{}, "depthwise"), HasSubstr("one input channel in each group, not 128"));
+  EXPECT_THAT(why(line(2048), "depthwise"), HasSubstr("takes filter"));
+  EXPECT_THAT(why(line(65), "depthwise"), HasSubstr("up to 64 wide, not 65"));
+  EXPECT_EQ(why(layer(9), "banded"), "");
+  EXPECT_THAT(why(layer(9), "banded", true), HasSubstr("contain_nan"));
+  EXPECT_THAT(why(layer(9, 2), "banded"), HasSubstr("stride 1, not 2"));
+  EXPECT_THAT(why(layer(3), "banded"), HasSubstr("5 to 64 wide, not 3"));
+}
+
+TEST(Selection, LargeDepthwiseFiltersAreCheaperAsBands) {
+  const auto estimate = [](std::int64_t taps, const char* algorithm) {
+    const Layer layer =
+        depthwise_layer(Pass::kForward, Layout::kChannelsLast, {32, 192, 40, 24}, taps);
+    return rank(layer, DeviceInfo::named("h100"), {.algorithm = algorithm})[0].estimated_us;
+  };
+  EXPECT_LT(estimate(5, "depthwise"), estimate(5, "banded"));
+  EXPECT_GT(estimate(25, "depthwise"), 2 * estimate(25, "banded"));
+}
+
+TEST(Selection, DepthwiseAndBandedCandidatesFitTheirDeviceAtAnySize) {
+  for (const auto& [algorithm, device] : {std::pair{"depthwise", "sm_90a"},
+                                          {"depthwise", "sm_75"},
+                                          {"banded", "sm_90a"},
+                                          {"banded", "sm_86"}}) {
+    for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
+      for (const Layout layout : {Layout::kChannelsFirst, Layout::kChannelsLast}) {
+        expect_fit_at_any_size(depthwise_layer(pass, layout, {8, 72, 28, 20}, 9), {1, 72, 3, 777},
+                               device, algorithm);
       }
     }
   }

@@ -138,6 +138,31 @@ void shape_narrow(Dice& dice, Sketch& sketch) {
            {2, side(sketch, pixels), sketch.rank == 3 ? 3 : dice.among({3, 3, 7}), 3});
 }
 
+// Many have large filters at stride 1, and half have rows of whole vectors.
+void shape_depthwise(Dice& dice, Sketch& sketch) {
+  const bool large = sketch.rank > 1 && dice.percent(40);
+  const std::int64_t most_groups = large ? 24 : dice.among({32, 192});
+  sketch.window.groups =
+      dice.percent(70) ? 8 * dice.between(1, most_groups / 8) : dice.between(1, most_groups / 3);
+  sketch.group_k = dice.among({1, 1, 1, 1, 1, 2, 3});
+  sketch.n = dice.between(1, dice.among({3, 9}));
+  const std::int64_t most_size = side(sketch, dice.among({100, 1200, large ? 5000 : 1200}));
+  if (large) {
+    const std::int64_t dilation = dice.percent(85) ? 1 : 2;
+    while (sketch.input.size() < sketch.rank) {
+      const bool deep = sketch.input.size() + 2 < sketch.rank;
+      const std::int64_t taps =
+          deep ? dice.between(1, 3) : dice.between(5, dice.among({9, 15, 33}));
+      const std::int64_t low = dice.percent(70) ? taps / 2 * dilation : dice.between(0, taps + 1);
+      add_axis(sketch, dice.between(1, most_size), taps, 1, dilation, low,
+               dice.percent(70) ? (taps - 1) / 2 * dilation : dice.between(0, taps));
+    }
+  } else {
+    add_axes(dice, sketch, {2, most_size, sketch.rank == 3 ? 3 : dice.among({7, 7, 15, 31}), 3});
+  }
+  if (dice.percent(50)) sketch.input[sketch.rank - 1] = (sketch.input[sketch.rank - 1] + 7) / 8 * 8;
+}
+
 void shape_long_filter(Dice& dice, Sketch& sketch) {
   sketch.rank = 1;
   sketch.type = DataType::kF32;
@@ -190,10 +215,7 @@ Sketch random_sketch(Dice& dice, ProblemKind kind) {
       break;
     case kDepthwise:
       sketch.layout = any_layout;
-      sketch.window.groups = dice.percent(75) ? aligned_channels(dice, 192) : dice.between(2, 50);
-      sketch.group_k = dice.among({1, 1, 1, 1, 2, 3});
-      add_axes(dice, sketch,
-               {3, side(sketch, 1200), sketch.rank == 3 ? 3 : dice.among({7, 7, 15, 31})});
+      shape_depthwise(dice, sketch);
       break;
     case kNarrow: shape_narrow(dice, sketch); break;
     case kLongFilter: shape_long_filter(dice, sketch); break;
@@ -293,7 +315,7 @@ ProblemKind random_kind(Dice& dice) {
 
 Call random_call(Dice& dice, ProblemKind kind, bool exact) {
   const Sketch sketch = random_sketch(dice, kind);
-  const bool wild = kind == kAnything;
+  const bool wild = kind == kAnything || (kind == kDepthwise && dice.percent(12));
   Dims x{sketch.n, sketch.group_c * sketch.window.groups};
   Dims w{sketch.group_k * sketch.window.groups, sketch.group_c};
   for (const std::int64_t size : sketch.input) x.push_back(size);
