@@ -198,6 +198,25 @@ TEST(ConvSuite, NarrowKeepsANanToItsGroupAndWindow) {
   run_suite(cases);
 }
 
+// No run divides these outputs, and most of x is near an edge, where the runs stick out.
+TEST(ConvSuite, DepthwiseKeepsANanToTheTapsThatMeetIt) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row :
+       tools::parse_table("name,  n, c,  k,  input, filter, groups, layout,         passes\n"
+                          "last,  8, 16, 16, 17x19, 7,      16,     channels_last,  wgrad\n"
+                          "first, 8, 16, 16, 15x17, 5,      16,     channels_first, wgrad\n",
+                          "edges")) {
+    for (int round = 0; round < 3; ++round) {
+      cases.push_back({.name = row.name,
+                       .call = {row.problem},
+                       .seed = cases.size(),
+                       .plant_nan = true,
+                       .algorithm = "depthwise"});
+    }
+  }
+  run_suite(cases);
+}
+
 TEST(ConvSuite, AwkwardProblems) { run_suite(table_cases("awkward")); }
 
 TEST(ConvSuite, HugeProblems) { run_suite(table_cases("huge"), Coverage::kHuge); }
