@@ -143,11 +143,13 @@ std::optional<Design> design(const Request& request, const Sketch& sketch) {
   c.tiling.threads = static_cast<int>(32 * warps);
   if (!make_boxes(request, c)) return std::nullopt;
   const Cost cost = request.gathers() ? gather_cost(request, c) : filter_gradient_cost(request, c);
+  const bool is_async = staged::loads_async(request, c.source, c.dest);
   // Loads that pass through registers meet a filter gradient's sums there.
-  const bool crowded = !request.gathers() && !(c.source.is_async(2) && c.dest.is_async(2));
+  const bool crowded = !request.gathers() && !is_async;
   const int registers =
       std::max(cost.sums + (crowded ? 88 : 64), 96) + (request.runtime_shapes ? 32 : 0);
-  staged::Schedule schedule{c.tiling, c.shared_bytes(request.shape)};
+  staged::Schedule schedule{
+      .tiling = c.tiling, .shared_bytes = c.shared_bytes(request.shape), .is_async = is_async};
   if (cost.sums > kMostSums || (sketch.stages > 1 && !c.source.is_async(2)) ||
       !schedule.fit(request, registers)) {
     return std::nullopt;

@@ -95,10 +95,11 @@ std::vector<Run> choose_runs(const Request& request) {
   }
   std::ranges::stable_sort(runs, {}, &Run::clocks);
   constexpr std::array kBudgets = {64, 96, 128, 168, 208};
+  const int quota = shape.rank == 1 ? 4 : 2;  // runs along a line all take few
   std::array<int, kBudgets.size()> taken{};
   std::erase_if(runs, [&](const Run& run) {
     const auto budget = std::ranges::lower_bound(kBudgets, run.cost.registers);
-    return budget == kBudgets.end() || ++taken.at(budget - kBudgets.begin()) > 2;
+    return budget == kBudgets.end() || ++taken.at(budget - kBudgets.begin()) > quota;
   });
   return runs;
 }
@@ -115,7 +116,7 @@ std::vector<Index> choose_tiles(const Request& request, const Run& run) {
   const Index count =
       run.count.with(kChannel, shape.groups).over({1, 1, unit[2], unit[kChannel], 1});
   std::vector<Index> tiles =
-      staged::cut_evenly(count, {planar ? 512 : 32, 32, 8, 128 / unit[kChannel], 16});
+      staged::cut_evenly(count, {planar ? 512 : 32, 32, 8, 256 / unit[kChannel], 16});
   for (Index& tile : tiles) tile = tile * unit;
   return tiles;
 }
@@ -132,24 +133,18 @@ void keep_better(std::optional<Found>& best, const Request& request, const Sketc
     best = {sketch, *design};
 }
 
-std::optional<Found> search(const Request& request, const Run& run, std::span<const Index> tiles,
-                            int stages) {
-  Sketch sketch{.run = run.config.run,
-                .by_row = run.config.by_row,
-                .stages = stages,
-                .persistent = stages == 2 || !request.gathers()};
+// The best of `tiles` for the rest of the sketch.
+std::optional<Found> search(const Request& request, Sketch sketch, const RunCost& cost,
+                            std::span<const Index> tiles) {
   std::optional<Found> rough, best;
   for (const Index& tile : tiles) {
     sketch.tile = tile;
-    for (const int threads : {128, 256}) {
-      sketch.most_threads = threads;
-      keep_better(rough, request, sketch, run.cost);
-    }
+    keep_better(rough, request, sketch, cost);
   }
   if (!rough) return std::nullopt;
   for (const Banks banks : {Banks::kCounted, Banks::kPadded}) {
     rough->sketch.banks = banks;
-    keep_better(best, request, rough->sketch, run.cost);
+    keep_better(best, request, rough->sketch, cost);
   }
   return best;
 }
@@ -170,19 +165,29 @@ std::optional<Steps> build(const Sketch& sketch, const RunCost& cost, const Requ
                             c.store_vector, c.slots, c.element_bytes)});
 }
 
+Variant variant_of(const Request& request, const Found& found, const RunCost& cost) {
+  const auto& [sketch, design] = found;
+  return {fmt::format("run{}x{}x{}{}/{}", sketch.run[kChannel], sketch.run[1], sketch.run[0],
+                      sketch.by_row ? "/by_row" : "", design.schedule.name()),
+          design.estimated_us, design.schedule.workspace(request),
+          std::bind_front(build, sketch, cost)};
+}
+
 std::vector<Variant> variants(const Request& request) {
   std::vector<Variant> all;
   for (const Run& run : choose_runs(request)) {
     const std::vector<Index> tiles = choose_tiles(request, run);
-    for (const int stages : {1, 2}) {
-      const std::optional<Found> found = search(request, run, tiles, stages);
+    for (const auto& [threads, stages] : {std::pair{128, 1}, {128, 2}, {256, 1}, {256, 2}}) {
+      const Sketch sketch{.run = run.config.run,
+                          .by_row = run.config.by_row,
+                          .most_threads = threads,
+                          .stages = stages,
+                          .persistent = stages == 2 || !request.gathers()};
+      const std::optional<Found> found = search(request, sketch, run.cost, tiles);
       if (!found) continue;
-      const auto& [sketch, design] = *found;
-      all.push_back(
-          {fmt::format("run{}x{}x{}{}/{}", sketch.run[kChannel], sketch.run[1], sketch.run[0],
-                       sketch.by_row ? "/by_row" : "", design.schedule.name()),
-           design.estimated_us, design.schedule.workspace(request),
-           std::bind_front(build, sketch, run.cost)});
+      Variant variant = variant_of(request, *found, run.cost);
+      if (std::ranges::find(all, variant.config, &Variant::config) == all.end())
+        all.push_back(std::move(variant));
     }
   }
   return all;

@@ -49,7 +49,8 @@ class Designer {
     // A second stage is of use only to copies that nothing waits for.
     if (sketch_.stages > 1 && !config_.source.is_async(config_.element_bytes)) return std::nullopt;
     const Work tile = tile_work();
-    staged::Schedule schedule{config_.tiling, config_.shared_bytes(shape_), sketch_.persistent};
+    staged::Schedule schedule{config_.tiling, config_.shared_bytes(shape_), sketch_.persistent,
+                              staged::loads_async(request_, config_.source, config_.dest)};
     if (!schedule.fit(request_, count_registers())) return std::nullopt;
     config_.tiling = schedule.tiling;
     return Design{config_, schedule, schedule.estimate_us(request_, tile, once_work())};

@@ -121,10 +121,12 @@ Work touch_work(const Box& box, int element_bytes, double requests) {
   const int bytes = box.size[box.along] * element_bytes;
   const double pieces = static_cast<double>(box.size.product()) / box.size[box.along];
   const int alignment = box.along == kChannel ? bytes : box.vector * element_bytes;
+  // A sector that two blocks of channels share is moved twice, or written in parts.
+  const bool splits_sectors = box.along == kChannel && bytes % kSectorBytes != 0;
   return {.instructions = requests,
           .wavefronts = std::max(requests, pieces * ceil_div(bytes, kLineBytes)),
           .l2_bytes = pieces * (bytes + kSectorBytes - std::gcd(alignment, kSectorBytes)),
-          .pieces = pieces};
+          .pieces = splits_sectors ? 3 * pieces : pieces};
 }
 
 Work load_work(const Box& box, int threads, int element_bytes) {
@@ -143,6 +145,11 @@ Work store_work(const Box& box, int threads, int element_bytes) {
   const int reads = box.pitch[box.along] == 1 ? ceil_div(box.vector, 4) : box.vector;
   return touch_work(box, element_bytes, requests) +
          Work{threads + (2 + reads + 0.5 * box.vector) * requests, box.vector * requests};
+}
+
+bool loads_async(const Request& request, const Box& source, const Box& dest) {
+  const int bytes = request.element_bytes();
+  return source.is_async(bytes) && (request.gathers() || dest.is_async(bytes));
 }
 
 bool is_movable(const Box& box, int threads) {

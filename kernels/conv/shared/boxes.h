@@ -55,6 +55,8 @@ Work load_work(const Box& box, int threads, int element_bytes);
 Work store_work(const Box& box, int threads, int element_bytes);
 // The part of either that touches the tensor, in `requests` instructions.
 Work touch_work(const Box& box, int element_bytes, double requests);
+// Whether cp.async brings all of a tile's inputs.
+bool loads_async(const Request& request, const Box& source, const Box& dest);
 // Moving a box is unrolled, which limits its size.
 bool is_movable(const Box& box, int threads);
 

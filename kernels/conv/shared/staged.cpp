@@ -42,10 +42,14 @@ Grid grid_of(const Request& request, const Schedule& schedule) {
 }
 
 // A dependent launch fills whichever SMs the kernel before it leaves first. Asking for more shared
-// memory keeps those from taking more than their share of CTAs that all last to the end.
-i64 even_shared_bytes(const DeviceInfo& device, i64 ctas) {
+// memory keeps those from taking more than their share of CTAs. A short kernel gains more by
+// leaving room for the next to start.
+i64 even_shared_bytes(const Request& request, i64 ctas) {
+  constexpr double kLeastBytes = 4e6;
+  const DeviceInfo& device = request.device;
+  if (ctas <= device.sm_count || request.bytes_moved() < kLeastBytes) return 0;
   const i64 share = ceil_div<i64>(ctas, device.sm_count);
-  return static_cast<i64>(device.shared_per_sm) / (share + 1) - kReservedShared + 128;
+  return round_up<i64>(device.shared_per_sm / (share + 1) + 1, 128) - kReservedShared;
 }
 
 // Limits that are nearly met together cost more than either.
@@ -127,7 +131,7 @@ std::size_t Schedule::workspace(const Request& request) const {
   return request.gathers() ? 0 : Slices(request, grid_of(request, *this).slices).workspace();
 }
 
-// The constants are an H100's, from its data sheet and from the other kernels' times.
+// The constants are an H100's. They are estimates, and not yet fitted to these kernels' times.
 double Schedule::estimate_us(const Request& request, const Work& tile, const Work& once) const {
   constexpr double kClocksPerUs = 1750, kLatency = 1400, kBytesPerUs = 2.9e6, kL2BytesPerClock = 28;
   Grid grid = grid_of(request, *this);
@@ -145,17 +149,18 @@ double Schedule::estimate_us(const Request& request, const Work& tile, const Wor
   // Device memory is slower on short pieces. Loads into registers also need room in the L1, which
   // is what shared memory leaves.
   const double full = live * shared_bytes / static_cast<double>(request.device.shared_per_sm);
-  const double crowding = tile.round_trips > 0 ? std::max(full - 0.7, 0.0) : 0;
+  const double crowding = is_async ? 0 : std::max(full - 0.7, 0.0);
   const double memory = request.bytes_moved() / kBytesPerUs * kClocksPerUs *
                         (1 + 6 * tile.pieces / tile.l2_bytes + crowding);
   const double l2 = per_sm * (tiles * tile.l2_bytes + once.l2_bytes) / kL2BytesPerClock;
-  const double busy =
-      per_sm * (tiles * clocks_of(tile, live * warps) + clocks_of(once, live * warps));
+  // Only whole sets of warps are sure to spread evenly over the schedulers.
+  const double busy = per_sm *
+                      (tiles * clocks_of(tile, live * warps) + clocks_of(once, live * warps)) *
+                      (tiling.threads % (32 * kSchedulers) == 0 ? 1 : 1.03);
   // What a CTA would take with the SM to itself.
   const double alone = clocks_of(tile, warps);
   const double wait = std::max(tile.round_trips, 1.0) * kLatency;
-  const double turn =
-      tiling.stages == 2 && tile.round_trips == 0 ? std::max(wait, alone) : wait + alone;
+  const double turn = tiling.stages == 2 && is_async ? std::max(wait, alone) : wait + alone;
   const double chain = std::ceil(per_sm / live) *
                        (tiles * turn + clocks_of(once, warps) + once.round_trips * kLatency / 2);
   // Nothing is computed until the first tiles arrive, nor loaded during the last.
@@ -167,9 +172,7 @@ Steps Schedule::steps(const Request& request, const KernelTemplate& kernel) cons
   const Grid grid = grid_of(request, *this);
   const auto step = [&](const Request& own, const device::Params& params) {
     const i64 ctas = grid.blocks * params.slices;
-    i64 shared = shared_bytes;
-    if (persistent && ctas > request.device.sm_count)
-      shared = std::max(shared, even_shared_bytes(request.device, ctas));
+    const i64 shared = std::max<i64>(shared_bytes, is_async ? even_shared_bytes(request, ctas) : 0);
     return make_step(kernel, own, {.grid = {ctas}, .block = {tiling.threads}, .shared = shared},
                      params);
   };

@@ -21,6 +21,7 @@ struct Schedule {
   Tiling tiling;
   int shared_bytes = 0;
   bool persistent = true;  // or else a CTA has one tile
+  bool is_async = true;    // or else some loads pass through the L1 and registers
 
   // Sets how many CTAs share an SM, and says whether one fits and 31 bits count the tiles.
   bool fit(const Request& request, int registers);
