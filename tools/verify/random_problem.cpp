@@ -102,12 +102,30 @@ void shape_dense(Dice& dice, Sketch& sketch, ProblemKind kind) {
   }
 }
 
+// So that channels-first rows, and those of a few channels, can be copied in vectors.
+void align_rows(Dice& dice, Sketch& sketch) {
+  std::int64_t& width = sketch.input[sketch.rank - 1];
+  const std::int64_t unit = dice.among({1, 2, 4, 8, 16});
+  width = (width + unit - 1) / unit * unit;
+}
+
+void shape_channels_first(Dice& dice, Sketch& sketch) {
+  sketch.layout = Layout::kChannelsFirst;
+  shape_dense(dice, sketch, kChannelsFirst);
+  align_rows(dice, sketch);
+  for (std::int64_t* channels : {&sketch.group_c, &sketch.group_k})
+    *channels += dice.percent(25) ? dice.between(1, 7) : 0;
+  if (sketch.input.product() < 100) sketch.n += dice.between(0, 12);
+}
+
 void shape_thin(Dice& dice, Sketch& sketch) {
   sketch.group_c = dice.among({1, 2, 3, 3, 3, 4});
   sketch.group_k = aligned_channels(dice, 128);
   if (dice.percent(30)) std::swap(sketch.group_c, sketch.group_k);
-  if (dice.percent(70))
-    return add_axes(dice, sketch, {6, side(sketch, 2500), sketch.rank == 3 ? 3 : 7});
+  if (dice.percent(70)) {
+    add_axes(dice, sketch, {6, side(sketch, 2500), sketch.rank == 3 ? 3 : 7});
+    return align_rows(dice, sketch);
+  }
   const bool already_cut = dice.percent(35);
   if (already_cut) sketch.n = dice.between(1, 200);
   while (sketch.input.size() < sketch.rank) {
@@ -219,9 +237,8 @@ Sketch random_sketch(Dice& dice, ProblemKind kind) {
       break;
     case kNarrow: shape_narrow(dice, sketch); break;
     case kLongFilter: shape_long_filter(dice, sketch); break;
-    default:
-      sketch.layout = kind == kChannelsFirst ? Layout::kChannelsFirst : Layout::kChannelsLast;
-      shape_dense(dice, sketch, kind);
+    case kChannelsFirst: shape_channels_first(dice, sketch); break;
+    default: shape_dense(dice, sketch, kind);
   }
   return sketch;
 }
