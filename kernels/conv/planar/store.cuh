@@ -2,6 +2,7 @@
 
 #include "conv/planar/config.h"
 #include "device/epilogue.cuh"
+#include "device/guarded.cuh"
 #include "device/hopper/wgmma.cuh"
 #include "device/ptx.cuh"
 
@@ -74,9 +75,7 @@ class WarpStore {
       const float beta = epilogue_.beta();
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        Vector<Out, kVector> old{};
-        if (target(i).channels > 0)
-          old = *reinterpret_cast<const Vector<Out, kVector>*>(target(i).z);
+        const auto old = load_if<Out, kVector>(target(i).channels > 0, target(i).z);
 #pragma unroll
         for (int j = 0; j < kVector; ++j) values[i][j] += beta * widen(old[j]);
       }
@@ -85,7 +84,7 @@ class WarpStore {
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll
       for (int j = 0; j < kVector; ++j) values[i][j] = epilogue_.activate(values[i][j]);
-      if (target(i).channels > 0) store_narrowed(target(i).out, values[i]);
+      store_if(target(i).channels > 0, target(i).out, narrowed<Out>(values[i]));
     }
   }
 
@@ -135,7 +134,9 @@ class WarpStore {
     constexpr int kOffset = kConfig.turn_offset(), kBytes = kConfig.turn_bytes();
     auto* piece =
         reinterpret_cast<float (*)[kRows + 4]>(shared_memory() + kOffset + warp_ * kBytes);
-    const int row = lane % kAcross * kVector, own = lane / kAcross;
+    const int row = lane % kAcross * kVector;
+    // Eight lanes read together, and short runs are in other banks only four channels apart.
+    const int own = kAcross == 4 ? lane / 4 % 2 * 4 + lane / 8 : lane / kAcross;
     const Target target = target_of(locate(warp_ * kRows + row), first_channel + own);
 #pragma unroll
     for (int first = 0; first < kColumns; first += kPiece) {

@@ -122,10 +122,14 @@ class Kernel {
     auto* staged = reinterpret_cast<float (*)[kPitch]>(shared_memory());
     const int lane = lane_index();
 #pragma unroll
-    for (int n = 0; n < kRowBlocks * kColumnBlocks * 8; ++n) {
-      const int i = n / 4 % kRowBlocks, j = n / 4 / kRowBlocks;
-      staged[first_column_ + 8 * j + lane % 4 * 2 + n % 2]
-            [first_row_ + 16 * i + n / 2 % 2 * 8 + lane / 4] = sums_[i][j][n % 4];
+    for (int i = 0; i < 2 * kRowBlocks; ++i) {
+      const u32 row = first_row_ + 8 * i + lane / 4;
+      const int element = kTapsInner ? row % kChannels * kTaps + row / kChannels : row;
+      if (row >= kChannels * kTaps) continue;
+#pragma unroll
+      for (int j = 0; j < 4 * kColumnBlocks; ++j)
+        staged[first_column_ + j / 2 * 8 + lane % 4 * 2 + j % 2][element] =
+            sums_[i / 2][j / 2][i % 2 * 2 + j % 2];
     }
     __syncthreads();
 
@@ -145,7 +149,7 @@ class Kernel {
 #pragma unroll 4
       for (int column = warp; column < columns; column += kWarps) {
         const i64 offset = row + column * strides.outer;
-        epilogue.store(staged[column][tap * kChannels + channel], 0, {offset, offset});
+        epilogue.store(staged[column][element], 0, {offset, offset});
       }
     }
   }
