@@ -109,6 +109,7 @@ bool fit_rings(Config& config, const Request& request, const Reduction& steps) {
 bool fit(Config& config, const Request& request) {
   constexpr i64 kMostPatchBytes = 112 << 10;
   const Shape& shape = request.shape;
+  if (!planar::is_countable(shape, config.tile)) return false;
   config.folded = folds(shape);
   choose_stores(config, request);
   config.patch =

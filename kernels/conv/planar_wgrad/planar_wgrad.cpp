@@ -67,6 +67,7 @@ i64 wanted_slices(const Request& request, const Config& config) {
 
 // Completes a config that has its warps, residency and tile.
 bool fit(Config& config, int channels, const Request& request) {
+  if (!planar::is_countable(request.shape, config.tile)) return false;
   const DeviceInfo& device = request.device;
   const auto budget = static_cast<i64>(
       std::min(device.shared_per_block, device.shared_per_sm / config.resident - kReservedShared));

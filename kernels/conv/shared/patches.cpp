@@ -114,7 +114,6 @@ std::string refusal(const Request& request) {
     if (std::max({walk.reach, walk.stride, std::abs(walk.lower)}) > kMostReach)
       return fmt::format("takes filters, strides and padding that span up to {}", kMostReach);
   }
-  // Tiles pad each image, and the lines of all of them are counted in 31 bits.
   constexpr i64 kLimit = i64{1} << 31;
   std::vector<Operand> operands = request.inputs();
   operands.push_back(request.out);
@@ -124,10 +123,14 @@ std::string refusal(const Request& request) {
         kLimit)
       return fmt::format("addresses {} in 31 bits", view.name);
   }
-  const bool countable = positions_of(shape) < kLimit / 64 &&
-                         shape.taps() * shape.c * shape.k < kLimit &&
-                         std::ranges::max(shape.extents.x) < kLimit / 64;
-  return countable ? "" : "takes up to 2^25 pixels, and filters of up to 2^31 elements";
+  const i64 most =
+      std::max({positions_of(shape), shape.extents.x[0] * shape.extents.x[1] * shape.extents.x[2],
+                shape.taps() * shape.c * shape.k});
+  return most < kLimit / 2 ? "" : "counts pixels, and a filter's elements, in 30 bits";
+}
+
+bool is_countable(const Shape& shape, const Tile& tile) {
+  return count_tiles(shape, tile) * tile.height < i64{1} << 31;
 }
 
 bool is_packed(const Shape& shape) {

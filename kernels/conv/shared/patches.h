@@ -18,6 +18,9 @@ inline constexpr int kFewChannels = 16;
 // Why the tensor cores can't take the source from patches, or nothing.
 std::string refusal(const Request& request);
 
+// Whether the lines of all tiles, with their padding, can be counted in 31 bits.
+bool is_countable(const device::Shape& shape, const Tile& tile);
+
 // Whether the source's channels lie together in each pixel.
 bool is_packed(const device::Shape& shape);
 
