@@ -12,7 +12,6 @@ using device::staged::Reach;
 using device::staged::unravel;
 using staged::Box;
 using staged::kChannel;
-using staged::kImage;
 using staged::Work;
 
 // Of a run along one axis: the pairs of an output and a tap that meet, and the sources in them.
