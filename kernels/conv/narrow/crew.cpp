@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "conv/shared/machine.h"
+
 namespace kiln::conv::narrow {
 namespace {
 
@@ -12,28 +14,18 @@ using device::Shape;
 using device::strips::Cover;
 using device::strips::kLineBytes;
 
-constexpr int kReservedShared = 1024;  // the driver's, for each CTA
-
 // From the fits of the other algorithms and from published rates; none is fitted to these kernels.
 // Rates are for each SM and clock.
 constexpr double kClocksPerUs = 1650;
-constexpr double kL2Bytes = 42;
 constexpr double kLoadLatency = 1600;
 constexpr double kBarrierClocks = 200;
 constexpr double kCopyStartClocks = 300;
-constexpr double kDramBytesPerUs = 2.75e6;
 constexpr double kStartUs = 1.4;
 
 // Of an SM, for an mma.sync of 16 x 8 x 32 bytes with f32 sums.
 double clocks_per_product(Arch arch) {
   if (arch.minor != 0 || arch.major == 12) return 8;
   return arch.major == 8 ? 2 : 1.6;
-}
-
-// Of things that overlap, but not perfectly.
-double together(double a, double b, double c = 0) {
-  const auto fourth = [](double time) { return time * time * time * time; };
-  return std::sqrt(std::sqrt(fourth(a) + fourth(b) + fourth(c)));
 }
 
 // The pixels that all tiles read. Other things being equal, a wide tile reads longer runs.
@@ -105,8 +97,7 @@ bool fit(Crew& crew, const Request& request, const Footprint& footprint, i64 ste
   if (threads > device.max_threads_per_sm ||
       footprint.registers > std::min(kMostRegisters, device.registers_per_sm / threads / 8 * 8))
     return false;
-  const auto budget = static_cast<i64>(
-      std::min(device.shared_per_block, device.shared_per_sm / crew.resident - kReservedShared));
+  const i64 budget = shared_budget(request.device, crew.resident);
   crew.stages = request.runtime_shapes ? kMostStages
                                        : static_cast<int>(std::clamp<i64>(steps, 2, kMostStages));
   while (crew.stages >= 2 && footprint.shared_bytes(crew.stages) > budget) --crew.stages;
@@ -151,19 +142,19 @@ double estimate_us(const Request& request, const Crew& crew, const Work& work) {
                           round_up(warps, 4) / resident * (warps <= 4 ? 1.25 : 1);
   const double wavefronts =
       work.warps * (4 * work.matrix_loads + work.store_clocks) + work.step_bytes / kLineBytes;
-  const double busy = together(products, wavefronts);
+  const double busy = overlapped<2>({products, wavefronts});
   // A CTA multiplies nothing meanwhile, so only another can hide it.
   const double copying =
       (kCopyStartClocks + work.step_bytes / kLineBytes) * (crew.staggered ? 0.25 : 1);
   const double idle = kBarrierClocks * work.barriers + copying + work.warps * work.store_clocks;
-  const double step = together(busy + idle / (resident * resident), arriving,
-                               (kLoadLatency + arriving) / ((crew.stages - 1) * resident));
+  const double step = overlapped<2>({busy + idle / (resident * resident), arriving,
+                                     (kLoadLatency + arriving) / ((crew.stages - 1) * resident)});
   const auto steps = static_cast<double>(work.steps);
   const double chip = on_sm * steps * step / kClocksPerUs;
   const double memory =
       request.bytes_moved() / kDramBytesPerUs * (1 + (work.read_scatter + work.write_scatter) / 40);
   // The first patch hides behind no products, and the last products behind no patch.
-  return kStartUs + together(chip, memory) + std::min(chip, memory) / (steps + 1) +
+  return kStartUs + overlapped<2>({chip, memory}) + std::min(chip, memory) / (steps + 1) +
          on_sm * work.once_bytes / kL2Bytes / kClocksPerUs;
 }
 

@@ -4,6 +4,7 @@
 
 #include "conv/planar/filter.h"
 #include "conv/shared/hopper_cost.h"
+#include "conv/shared/machine.h"
 #include "conv/shared/patches.h"
 
 namespace kiln::conv {
@@ -129,7 +130,7 @@ bool fit(Config& config, const Request& request) {
 
 // Worked out from the H100's rates for each SM and clock, and not fitted to timings.
 double estimate_us(const Request& request, const Config& config) {
-  constexpr double kClocksPerUs = 1500, kL2Bytes = 42, kDramBytesPerUs = 2.75e6, kStartUs = 2.5;
+  constexpr double kClocksPerUs = 1500, kStartUs = 2.5;
   const Shape& shape = request.shape;
   const FilterMatrix filter(request, config);
   const Reduction steps = reduction_of(shape, config, filter);
@@ -148,7 +149,7 @@ double estimate_us(const Request& request, const Config& config) {
       stages * config.columns * config.chunk_bytes / (config.keeps_filter ? rounds : 1);
   // Each group of products leaves its consumer idle for a moment, which the others can fill.
   const double alone = products / config.consumers * config.columns / 2 + stages * 160;
-  const double loop = hopper::overlapped<3>(
+  const double loop = overlapped<3>(
       {products * config.columns / 2, alone,
        products * (picks + config.columns / 4.0) + patches * patch.wavefronts + filter_bytes / 128,
        (patches * patch.bytes + filter_bytes) * busy / kL2Bytes, patches * patch.latency});
@@ -156,7 +157,7 @@ double estimate_us(const Request& request, const Config& config) {
   const double end = 300 + static_cast<double>(count_phases(shape)) * config.rows() *
                                config.columns / (run == 1 ? 8 : 12);
   return kStartUs + filter.estimated_us() +
-         hopper::overlapped<2>(
+         overlapped<2>(
              {rounds * (loop + end) / kClocksPerUs, request.bytes_moved() / kDramBytesPerUs});
 }
 

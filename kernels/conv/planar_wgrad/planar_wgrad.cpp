@@ -5,6 +5,7 @@
 #include "conv/planar_wgrad/config.h"
 #include "conv/shared/filter_steps.h"
 #include "conv/shared/hopper_cost.h"
+#include "conv/shared/machine.h"
 #include "conv/shared/patches.h"
 
 namespace kiln::conv {
@@ -15,7 +16,6 @@ using device::planar_wgrad::Config;
 
 constexpr int kMostWarps = 12;
 constexpr int kMostStages = 4;
-constexpr int kReservedShared = 1024;  // the driver's, for each CTA
 
 bool is_dy_channels_last(const Request& request) {
   const Shape& shape = request.shape;
@@ -68,9 +68,7 @@ i64 wanted_slices(const Request& request, const Config& config) {
 // Completes a config that has its warps, residency and tile.
 bool fit(Config& config, int channels, const Request& request) {
   if (!planar::is_countable(request.shape, config.tile)) return false;
-  const DeviceInfo& device = request.device;
-  const auto budget = static_cast<i64>(
-      std::min(device.shared_per_block, device.shared_per_sm / config.resident - kReservedShared));
+  const i64 budget = shared_budget(request.device, config.resident);
   config.x =
       planar::make_patch(request, request.shape, config.tile, {channels, config.threads(), 16});
   if (i64{config.x.rows} * config.x.pitch * config.x.planes > budget) return false;
@@ -88,7 +86,7 @@ bool fit(Config& config, int channels, const Request& request) {
 
 // Worked out from the H100's rates for each SM and clock, and not fitted to timings.
 double estimate_us(const Request& request, const Config& config, const Slices& slices) {
-  constexpr double kClocksPerUs = 1600, kL2Bytes = 42, kDramBytesPerUs = 2.75e6, kStartUs = 2.5;
+  constexpr double kClocksPerUs = 1600, kStartUs = 2.5;
   constexpr double kClocksPerProduct = 6.4, kFindingInstructions = 200, kLoadLatency = 1200;
   const Shape& shape = request.shape;
   const double ctas = static_cast<double>(count_shares(shape, config)) * slices.count();
@@ -110,7 +108,7 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
                                    : planar::cost_of(request, config.dy, config.threads());
   // Each of an SM's four schedulers has its own warps and tensor core.
   const double scheduled = std::ceil(warps * together / 4) / together;
-  const double stage = hopper::overlapped<2>(
+  const double stage = overlapped<2>(
       {scheduled * steps * products * kClocksPerProduct,
        scheduled * (steps * (2 * picks + rounding + products) + kFindingInstructions),
        warps * steps * (picks + 4 * config.column_blocks + 2) + x.wavefronts + dy.wavefronts,
@@ -120,8 +118,8 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
   const double stalls = lonely + (x.latency + dy.latency + 2 * kFindingInstructions) / together;
   const double end = 4.0 * config.rows() * config.columns() / kL2Bytes;
   return kStartUs + slices.estimated_us() +
-         hopper::overlapped<2>({on_sm * (tiles * (stage + stalls) + end) / kClocksPerUs,
-                                request.bytes_moved() / kDramBytesPerUs});
+         overlapped<2>({on_sm * (tiles * (stage + stalls) + end) / kClocksPerUs,
+                        request.bytes_moved() / kDramBytesPerUs});
 }
 
 std::string initialiser(const Config& c) {

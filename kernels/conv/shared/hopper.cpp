@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "conv/shared/machine.h"
 #include "conv/shared/tensor_maps.h"
 
 namespace kiln::conv::hopper {
@@ -11,8 +12,7 @@ namespace {
 
 constexpr int kMaxStages = 16;
 constexpr int kLeastStages = 3;
-constexpr int kStreamingStages = 2;    // of a second filter, which loads behind the epilogue
-constexpr int kReservedShared = 1024;  // the driver's, for each CTA
+constexpr int kStreamingStages = 2;  // of a second filter, which loads behind the epilogue
 
 // The packed store unrolls the activation over every accumulator.
 bool is_short(device::Activation activation) {
@@ -149,9 +149,7 @@ i64 rounds(const Tiling& tiling, const TileCounts& tiles, const DeviceInfo& devi
 
 bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_bytes,
          i64 steps_per_cta) {
-  const DeviceInfo& device = request.device;
-  const auto budget = static_cast<int>(
-      std::min(device.shared_per_block, device.shared_per_sm / tiling.resident - kReservedShared));
+  const auto budget = static_cast<int>(shared_budget(request.device, tiling.resident));
   const auto useful = static_cast<int>(
       request.runtime_shapes ? kMaxStages : std::min<i64>(kMaxStages, steps_per_cta));
   const auto stages_with = [&](int piece) {

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "conv/shared/machine.h"
+
 namespace kiln::conv::hopper {
 namespace {
 
@@ -9,12 +11,10 @@ namespace {
 constexpr double kClocksPerUs = 1470;
 constexpr double kSharedBytes = 175;
 constexpr double kArrivingBytes = 68;
-constexpr double kL2Bytes = 42;  // with every SM loading
 constexpr double kClusterBytes = 10;
 constexpr double kLoadLatency = 1600;
 constexpr double kSecondProductLatency = 600;
 constexpr double kClocksPerStoredColumn = 6;
-constexpr double kDramBytesPerUs = 2.75e6;
 constexpr double kStartUs = 1.4;
 constexpr double kClusterStartUs = 0.12;
 // Two CTAs on an SM take no turns, so their epilogues often coincide.

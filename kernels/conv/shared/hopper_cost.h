@@ -1,24 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "conv/shared/hopper.h"
 
 namespace kiln::conv::hopper {
-
-// The time of several things that overlap, but not perfectly: a norm of order 2^kSquarings.
-template <int kSquarings>
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (double time : times) {
-    for (int i = 0; i < kSquarings; ++i) time *= time;
-    sum += time;
-  }
-  for (int i = 0; i < kSquarings; ++i) sum = std::sqrt(sum);
-  return sum;
-}
 
 // What a kernel has to do, averaged over its tiles.
 struct Work {

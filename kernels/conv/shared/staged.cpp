@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "conv/shared/filter_steps.h"
+#include "conv/shared/machine.h"
 
 namespace kiln::conv::staged {
 namespace {
@@ -13,7 +14,6 @@ namespace {
 using device::Shape;
 
 constexpr int kSchedulers = 4;
-constexpr int kReservedShared = 1024;  // the driver's, for each CTA
 
 // The tiles of one block of groups are dealt to `slices` CTAs.
 struct Grid {
@@ -52,18 +52,11 @@ i64 even_shared_bytes(const Request& request, i64 ctas) {
   return round_up<i64>(device.shared_per_sm / (share + 1) + 1, 128) - kReservedShared;
 }
 
-// Limits that are nearly met together cost more than either.
-double soft_max(std::initializer_list<double> values) {
-  double sum = 0;
-  for (const double value : values) sum += value * value * value * value;
-  return std::sqrt(std::sqrt(sum));
-}
-
 // With `warps` on the SM. Few of them leave gaps, and the fullest scheduler sets the pace.
 double clocks_of(const Work& work, double warps) {
   const double most = std::ceil(warps / kSchedulers);
   const double slowdown = (most + 0.4) * kSchedulers / warps;
-  return soft_max(
+  return overlapped<2>(
       {work.instructions / kSchedulers * slowdown, work.tensor_clocks * slowdown, work.wavefronts});
 }
 
@@ -165,7 +158,7 @@ double Schedule::estimate_us(const Request& request, const Work& tile, const Wor
                        (tiles * turn + clocks_of(once, warps) + once.round_trips * kLatency / 2);
   // Nothing is computed until the first tiles arrive, nor loaded during the last.
   const double ramp = kLatency + memory / (per_sm * tiles) * std::sqrt(live) / 2;
-  return extra_us + soft_max({ramp + busy, chain, memory + alone, l2}) / kClocksPerUs;
+  return extra_us + overlapped<2>({ramp + busy, chain, memory + alone, l2}) / kClocksPerUs;
 }
 
 Steps Schedule::steps(const Request& request, const KernelTemplate& kernel) const {

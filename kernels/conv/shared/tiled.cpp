@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "conv/shared/filter_steps.h"
+#include "conv/shared/machine.h"
 #include "device/tiled/config.h"
 
 namespace kiln::conv::tiled {
@@ -19,7 +20,6 @@ using device::tiled::Access;
 using device::tiled::Config;
 using device::tiled::matrix_sizes;
 
-constexpr int kReservedShared = 1024;  // the driver's, for each CTA
 constexpr int kMaxStages = 4;
 // A thread's loads are unrolled, and those of single 16-bit elements pass through registers.
 constexpr int kMaxLoadsPerThread = 32;
@@ -143,8 +143,7 @@ std::optional<Config> configure(const Request& request, const Math& math, const 
   const DeviceInfo& device = request.device;
   const i64 useful = gathers ? count_steps(request, config.depth) + 1 : kMaxStages;
   for (int resident = tile.resident; resident > 0; --resident) {
-    const std::size_t budget =
-        std::min(device.shared_per_block, device.shared_per_sm / resident - kReservedShared);
+    const std::size_t budget = shared_budget(device, resident);
     for (config.stages = static_cast<int>(std::min<i64>(kMaxStages, useful)); config.stages >= 2;
          --config.stages) {
       if (config.shared_bytes() + taken_bytes <= static_cast<int>(budget)) return config;
