@@ -185,6 +185,7 @@ TEST(ConvSuite, NarrowKeepsANanToItsGroupAndWindow) {
       "small,   2, 16, 16, 1x1,   3,      1,   4,      channels_last, fwd+dgrad+wgrad\n",
       "nan");
   std::vector<Case> cases;
+  cases.reserve(3);
   for (std::size_t pass = 0; pass < 3; ++pass) {
     cases.push_back({.name = rows[pass].pass,
                      .call = {rows[3 + pass].problem},
