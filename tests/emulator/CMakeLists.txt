@@ -16,6 +16,8 @@ target_include_directories(kiln_emulator PUBLIC .. ${PROJECT_SOURCE_DIR}/runtime
 target_link_libraries(kiln_emulator PUBLIC kiln_dependencies)
 # Its speed comes from vectorised loops over the lanes. Kernels say for themselves what is fused.
 target_compile_options(kiln_emulator PRIVATE -O2 -march=native -ftree-vectorize -ffp-contract=off)
+# Its 64-byte vectors never leave a file, so it is no matter how a CPU without them passes them.
+target_compile_options(kiln_emulator PRIVATE -Wno-psabi)
 
 add_library(kiln_emulated_driver SHARED hooks/driver.cpp)
 kiln_configure_fake_driver(kiln_emulated_driver)
