@@ -237,7 +237,6 @@ std::vector<Variant> variants(const Request& request) {
 const Algorithm kBanded{.name = "banded",
                         .uses_tensor_cores = true,
                         .spreads_nan = true,
-                        .experimental = true,
                         .refusal = refusal,
                         .variants = variants};
 

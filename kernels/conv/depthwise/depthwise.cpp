@@ -196,6 +196,6 @@ std::vector<Variant> variants(const Request& request) {
 }  // namespace
 
 const Algorithm kDepthwise{
-    .name = "depthwise", .experimental = true, .refusal = refusal, .variants = variants};
+    .name = "depthwise", .refusal = refusal, .variants = variants};
 
 }  // namespace kiln::conv

@@ -89,7 +89,6 @@ std::vector<Variant> variants(const Request& request) {
 
 const Algorithm kMatmul{.name = "matmul",
                         .uses_tensor_cores = true,
-                        .experimental = true,
                         .refusal = refusal,
                         .variants = variants};
 

@@ -55,7 +55,6 @@ std::vector<Variant> variants(const Request& request) {
 
 const Algorithm kNarrow{.name = "narrow",
                         .uses_tensor_cores = true,
-                        .experimental = true,
                         .refusal = refusal,
                         .variants = variants};
 

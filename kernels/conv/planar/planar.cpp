@@ -249,7 +249,6 @@ std::vector<Variant> variants(const Request& original) {
 
 const Algorithm kPlanar{.name = "planar",
                         .uses_tensor_cores = true,
-                        .experimental = true,
                         .refusal = refusal,
                         .variants = variants};
 

@@ -228,7 +228,6 @@ std::vector<Variant> variants(const Request& original) {
 
 const Algorithm kPlanarWgrad{.name = "planar_wgrad",
                              .uses_tensor_cores = true,
-                             .experimental = true,
                              .refusal = refusal,
                              .variants = variants};
 

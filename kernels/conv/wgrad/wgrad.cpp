@@ -139,7 +139,6 @@ const Algorithm kWgrad{
     .name = "wgrad", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
 const Algorithm kPointwiseWgrad{.name = "pointwise_wgrad",
                                 .uses_tensor_cores = true,
-                                .experimental = true,
                                 .refusal = pointwise_refusal,
                                 .variants = variants};
 
