@@ -219,6 +219,8 @@ Array from_old_torch(nb::handle tensor, std::string_view name) {
 
 }  // namespace
 
+const dlpack::Exchange* exchange_for(nb::handle array) { return protocol_of(array).exchange; }
+
 Stream StreamSource::now() const {
   if (cupy_.is_valid()) return to_stream(nb::getattr(cupy_(), keys().ptr));
   if (array_.is_valid()) {

@@ -8,6 +8,9 @@
 
 namespace kiln::python {
 
+// Null unless its library has DLPack's table for reading arrays without a call into Python.
+const dlpack::Exchange* exchange_for(nb::handle array);
+
 // Asks an array's library which stream is current.
 class StreamSource {
  public:

@@ -8,15 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kiln.torch._passes import (
-    FORWARD,
-    INPUT_GRAD,
-    WEIGHT_GRAD,
-    apply,
-    apply_pair,
-    needs_gradient,
-)
-from kiln.torch._plans import Step, pointwise
+from kiln.torch._autocast import apply_with_autocast, autocast
+from kiln.torch._passes import apply, apply_pair, needs_gradient
+from kiln.torch._plans import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Step, pointwise
 from kiln.torch._window import (
     Axes,
     Padding,
@@ -72,20 +66,6 @@ def _step(*arguments: Any) -> Step:  # noqa: ANN401
         return _forward_step(*arguments)
 
 
-def _autocast(*tensors: Tensor | None) -> Sequence[Any]:
-    """Vectors in f32 stay so: the kernels take them, which saves a launch."""
-    if not torch.is_autocast_enabled():
-        return tensors
-    dtype = torch.get_autocast_dtype("cuda")
-    cast = list(tensors)
-    for index, tensor in enumerate(tensors):
-        if tensor is None or (own := tensor.dtype) == dtype or own == torch.float64:
-            continue
-        if own.is_floating_point and (own != torch.float32 or tensor.dim() != 1):
-            cast[index] = tensor.to(dtype=dtype)
-    return cast
-
-
 def _is_unbatched(x: Sequence[int], weight: Sequence[int]) -> bool:
     if len(weight) - len(x) not in (0, 1):
         raise RuntimeError(
@@ -99,8 +79,8 @@ def _convolve(
     step: Step, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
 ) -> Tensor:
     if step.activation in ("identity", "relu") or not needs_gradient((x, weight, bias, residual)):
-        return apply(step, x, weight, bias, residual)
-    plain = apply(Step(FORWARD, step.window), x, weight, bias, residual)
+        return apply_with_autocast(step, x, weight, bias, residual)
+    plain = apply_with_autocast(Step(FORWARD, step.window), x, weight, bias, residual)
     return _ACTIVATIONS[step.activation](plain)
 
 
@@ -117,8 +97,6 @@ def conv(
     activation: str | None = None,
 ) -> Tensor:
     """activation(convolution(x, weight) + bias + residual), over 1 to 3 spatial axes."""
-    if torch.is_autocast_enabled():
-        x, weight, bias, residual = _autocast(x, weight, bias, residual)
     filter_shape = weight.shape
     step = _step(filter_shape, stride, padding, dilation, groups, activation)
     unbatched = x.dim() != len(filter_shape) and _is_unbatched(x.shape, filter_shape)
@@ -127,7 +105,7 @@ def conv(
     if residual is not None:
         shape = output_shape(x.shape, filter_shape, step.window)
         residual = residual if residual.shape == shape else residual.expand(shape)
-    y = (apply if activation is None else _convolve)(step, x, weight, bias, residual)
+    y = (apply_with_autocast if activation is None else _convolve)(step, x, weight, bias, residual)
     return y.squeeze(0) if unbatched else y
 
 
@@ -143,7 +121,6 @@ def conv_transpose(
     groups: int = 1,
 ) -> Tensor:
     """As F.conv_transpose1d, 2d and 3d."""
-    x, weight, bias = _autocast(x, weight, bias)
     window = make_window(weight.shape, stride, padding, dilation, groups)
     extra = per_axis(output_padding, len(window.stride), "output_padding", 0)
     unbatched = _is_unbatched(x.shape, weight.shape)
@@ -160,7 +137,7 @@ def conv_transpose(
         zeros = [0, size // window.stride[axis], *zeros]
     if max(zeros) > 0:
         x = F.pad(x, zeros)
-    y = apply(Step(INPUT_GRAD, window, shape), x, weight, bias)
+    y = apply_with_autocast(Step(INPUT_GRAD, window, shape), x, weight, bias)
     return y.squeeze(0) if unbatched else y
 
 
@@ -175,7 +152,7 @@ def conv_input_grad(
     groups: int = 1,
 ) -> Tensor:
     """As torch.nn.grad.conv2d_input."""
-    weight, grad_output = _autocast(weight, grad_output)
+    weight, grad_output = autocast(weight, grad_output)
     window = make_window(weight.shape, stride, padding, dilation, groups)
     if not _is_unbatched(input_shape, weight.shape):
         return apply(Step(INPUT_GRAD, window, tuple(input_shape)), grad_output, weight)
@@ -194,7 +171,7 @@ def conv_weight_grad(
     groups: int = 1,
 ) -> Tensor:
     """As torch.nn.grad.conv2d_weight."""
-    x, grad_output = _autocast(x, grad_output)
+    x, grad_output = autocast(x, grad_output)
     window = make_window(weight_shape, stride, padding, dilation, groups)
     if _is_unbatched(x.shape, weight_shape):
         x, grad_output = x.unsqueeze(0), grad_output.unsqueeze(0)
@@ -221,7 +198,7 @@ def conv_pair(
         scale0 = scale0.expand(w0.shape[0])
     elif scale0 is not None:
         scale0 = w0.new_full(w0.shape[:1], scale0, dtype=torch.promote_types(w0.dtype, torch.float))
-    x, w0, bias0, scale, w1, bias1 = _autocast(x, w0, bias0, scale0, w1, bias1)
+    x, w0, bias0, scale, w1, bias1 = autocast(x, w0, bias0, scale0, w1, bias1)
     step = _step(w0.shape, stride, padding, 1, 1, activation)
     if w1.dim() != w0.dim():
         raise RuntimeError(f"w0 has {w0.dim()} axes, but w1 has {w1.dim()}")

@@ -11,39 +11,37 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
-from kiln.torch import _plans
-from kiln.torch._plans import Operands, Step
+from kiln.torch import _running
+from kiln.torch._plans import BIAS_GRAD, FORWARD, WEIGHT_GRAD, Step
+from kiln.torch._running import NAMES, Tensors
 from kiln.torch._window import Window
 
 Context = Any
-Gradients = tuple[Tensor | None, ...]
-# The operand that is written, and the names of those that an operator's four tensors stand for.
-FORWARD, INPUT_GRAD, WEIGHT_GRAD = "y", "x", "w"
-_NAMES = {
-    FORWARD: ("x", "w", "bias", "residual"),
-    INPUT_GRAD: ("y", "w", "bias", "residual"),
-    WEIGHT_GRAD: ("x", "y", "bias", "residual"),
-}
-_PAIR_NAMES = ("x", "w", "bias", "scale", "w1", "bias1")
+Gradients = list[Tensor | None]
+Run = Callable[[Step, Tensors], Tensor]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def is_tracing(tensors: Sequence[Tensor | None]) -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        return True
+def runner_for(tensors: Tensors) -> Run | None:
+    """What runs a pass on these tensors, or None if PyTorch is tracing and must see an operator."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
+        return None
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
-            return True
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+            # A dry run goes the eager way, so that it finds the same plans.
+            return _pretend if type(tensor) is FakeTensor and _running.is_recording() else None
+    return None if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() else _running.run
 
 
-def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
+def _pretend(step: Step, tensors: Tensors) -> Tensor:
+    with next(t for t in tensors if isinstance(t, FakeTensor)).fake_mode:
+        return _running.pretend(step, tensors)
+
+
+def needs_gradient(tensors: Tensors) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
@@ -51,14 +49,6 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
         if torch._C._are_functorch_transforms_active():  # vmap's tensors hide requires_grad
             return True
     return bool(forward_ad._current_level >= 0)
-
-
-def _named(names: Sequence[str], tensors: Sequence[Tensor | None]) -> Operands:
-    operands = {names[0]: tensors[0], names[1]: tensors[1]}
-    for index in range(2, len(tensors)):
-        if tensors[index] is not None:
-            operands[names[index]] = tensors[index]
-    return operands
 
 
 def _flatten(step: Step) -> tuple[Any, ...]:
@@ -75,34 +65,32 @@ def _unflatten(arguments: Sequence[Any]) -> Step:
     return Step(output, window, shape and tuple(shape), activation)
 
 
-def _define(name: str, tensors: str, names: Callable[[Step], Sequence[str]]) -> Any:  # noqa: ANN401
+def _define(name: str, tensors: str, arrange: Callable[[Tensors], Tensors]) -> Any:  # noqa: ANN401
     count = tensors.count("Tensor")
 
-    def by(run: Callable[[Step, Operands], Tensor]) -> Callable[..., Tensor]:
-        def call(*arguments: Any) -> Tensor:  # noqa: ANN401
-            step = _unflatten(arguments[count:])
-            return run(step, _named(names(step), arguments[:count]))
-
-        return call
+    def by(run: Run) -> Callable[..., Tensor]:
+        return lambda *arguments: run(_unflatten(arguments[count:]), arrange(arguments[:count]))
 
     schema = (
         f"({tensors}, str output, int[] stride, int[] low, int[] high, int[] dilation, "
         "int groups, SymInt[]? shape, str activation) -> Tensor"
     )
-    operator = torch.library.custom_op(name, by(_plans.run), mutates_args=(), schema=schema)
-    operator.register_fake(by(_plans.pretend))
+    operator = torch.library.custom_op(name, by(_running.run), mutates_args=(), schema=schema)
+    operator.register_fake(by(_running.pretend))
     return operator
 
 
+def _with_no_residual(pair: Tensors) -> Tensors:
+    return *pair[:3], None, *pair[3:]
+
+
 _convolution = _define(
-    "kiln::convolution",
-    "Tensor first, Tensor second, Tensor? bias, Tensor? residual",
-    lambda step: _NAMES[step.output],
+    "kiln::convolution", "Tensor first, Tensor second, Tensor? bias, Tensor? residual", tuple
 )
 _pair = _define(
     "kiln::convolution_pair",
     "Tensor x, Tensor w0, Tensor? bias0, Tensor? scale0, Tensor w1, Tensor? bias1",
-    lambda _: _PAIR_NAMES,
+    _with_no_residual,
 )
 
 
@@ -113,20 +101,22 @@ def apply(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """One pass. Its operands are two of x, w and y, as _NAMES lists them."""
+    """One pass. Its operands are two of x, w and y, as NAMES lists them."""
     tensors = (first, second, bias, residual)
-    if is_tracing(tensors):
+    run = runner_for(tensors)
+    if run is None:
         return _apply_traced(step, *tensors)
     if needs_gradient(tensors):
-        return _apply_with_gradient(first, second, bias, residual, step)
-    return _plans.run(step, _named(_NAMES[step.output], tensors))
+        return _apply_with_gradient(first, second, bias, residual, step, run)
+    return run(step, tensors)
 
 
 def apply_pair(step: Step, *tensors: Tensor | None) -> Tensor:
-    """Not differentiable. The tensors are those of _PAIR_NAMES."""
-    if is_tracing(tensors):
+    """Not differentiable. The tensors are those of kiln::convolution_pair."""
+    run = runner_for(tensors)
+    if run is None:
         return torch.ops.kiln.convolution_pair(*tensors, *_flatten(step))
-    return _plans.run(step, _named(_PAIR_NAMES, tensors))
+    return run(step, _with_no_residual(tensors))
 
 
 def _apply_traced(
@@ -152,41 +142,64 @@ def _is_transforming() -> bool:
     return transform is not None and transform.key() != _functorch.TransformType.Functionalize
 
 
-def _remember(ctx: Context, step: Step, tensors: Sequence[Any], output: Tensor) -> None:
+def remember(
+    ctx: Context, step: Step, tensors: Sequence[Any], output: Tensor, dw: torch.dtype | None = None
+) -> None:
+    """`dw` is the type of the weight's gradient, where that isn't the weight's own."""
     first, second, bias = tensors[:3]
     bias_type = None if bias is None else bias.dtype
-    ctx.about = step, (first.shape, second.shape), bias_type, output.is_contiguous()
+    ctx.about = step, (first.shape, second.shape), bias_type, output.is_contiguous(), dw
     # Each operand is needed only for the other's gradient.
+    needed = ctx.needs_input_grad
     ctx.save_for_backward(
-        first if second.requires_grad else None,
-        second if first.requires_grad else None,
+        first if needed[1] else None,
+        second if needed[0] else None,
         None if step.activation == "identity" else output,
     )
 
 
-def _gradients(ctx: Context, grad: Tensor, compute: Callable[..., Tensor]) -> Gradients:
-    """Of first, second, bias and residual."""
-    step, shapes, bias_type, _ = ctx.about
+def _gradients(
+    ctx: Context, saved: Tensors, grad: Tensor, compute: Callable[..., Tensor], direct: bool = False
+) -> Gradients:
+    """Of first, second, bias and residual. If `direct`, `compute` is a Run, and records nothing."""
+    step, shapes, bias_type, channels_first, dw = ctx.about
     needed = ctx.needs_input_grad
-    first, second, output = ctx.saved_tensors
     if step.activation == "relu":
-        grad = torch.ops.aten.threshold_backward.default(grad, output, 0)
+        grad = torch.ops.aten.threshold_backward.default(grad, saved[2], 0)
     elif step.activation != "identity":
         raise NotImplementedError(
             f"a fused {step.activation} has no gradient; trace with gradients on"
         )
-    names = _NAMES[step.output]
-    known = {names[0]: first, names[1]: second, step.output: grad}
+    names = NAMES[step.output]
+    known = {names[0]: saved[0], names[1]: saved[1], step.output: grad}
     results = [None, None, None, grad if needed[3] else None]
     for index in (0, 1):
         if needed[index]:
             name = names[index]
-            gradient = Step(name, step.window, None if name == FORWARD else tuple(shapes[index]))
-            inputs = _NAMES[name]
-            results[index] = compute(gradient, known[inputs[0]], known[inputs[1]])
+            shape = None if name == FORWARD else tuple(shapes[index])
+            dtype = dw if direct and name == WEIGHT_GRAD else None
+            gradient = Step(name, step.window, shape, "identity", dtype)
+            inputs = known[NAMES[name][0]], known[NAMES[name][1]]
+            results[index] = compute(gradient, inputs) if direct else compute(gradient, *inputs)
     if bias_type is not None and needed[2]:
-        results[2] = grad.sum([0, *range(2, grad.dim())], dtype=bias_type)
-    return tuple(results)
+        if direct and not channels_first:
+            results[2] = compute(Step(BIAS_GRAD, step.window, None, "identity", bias_type), (grad,))
+        else:
+            results[2] = grad.sum([0, *range(2, grad.dim())], dtype=bias_type)
+    return results
+
+
+def eager_gradients(ctx: Context, grad: Tensor) -> Gradients:
+    saved = ctx.saved_tensors
+    # A vectorised Jacobian sends many gradients at once, and they have no one address.
+    if not torch.compiler.is_dynamo_compiling() and not torch._C._has_storage(grad):
+        return _gradients(ctx, saved, grad, _apply_traced)
+    grad = _like_output(ctx, grad)
+    tensors = grad, saved[0], saved[1]
+    run = runner_for(tensors)
+    if run is None or needs_gradient(tensors):
+        return _gradients(ctx, saved, grad, apply)
+    return _gradients(ctx, saved, grad, run, direct=True)
 
 
 def _like_output(ctx: Context, grad: Tensor) -> Tensor:
@@ -209,9 +222,9 @@ def _tangent(ctx: Context, tangents: Sequence[Any], compute: Callable[..., Tenso
 class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, *arguments: Any) -> Tensor:  # noqa: ANN401
-        *tensors, step = arguments
-        output = _plans.run(step, _named(_NAMES[step.output], tensors))
-        _remember(ctx, step, tensors, output)
+        tensors, (step, run) = arguments[:4], arguments[4:]
+        output = run(step, tensors)
+        remember(ctx, step, tensors, output)
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(*tensors[:2], output)
         return output
@@ -221,11 +234,8 @@ class _Pass(torch.autograd.Function):
         return _tangent(ctx, tangents, apply)
 
     @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        # A vectorised Jacobian sends many gradients at once, and they have no one address.
-        if torch.compiler.is_dynamo_compiling() or torch._C._has_storage(grad):
-            return *_gradients(ctx, _like_output(ctx, grad), apply), None
-        return *_gradients(ctx, grad, _apply_traced), None
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *eager_gradients(ctx, grad), None, None
 
 
 # Function.apply's own Python is all for torch.func, which never comes this way.
@@ -247,7 +257,8 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
         first, second, bias, step = *inputs[:3], inputs[4].step
-        ctx.about = step, (first.shape, second.shape), None if bias is None else bias.dtype, None
+        bias_type = None if bias is None else bias.dtype
+        ctx.about = step, (first.shape, second.shape), bias_type, None, None
         saved = first, second, None if step.activation == "identity" else output
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
@@ -257,16 +268,16 @@ class _Transformable(torch.autograd.Function):
         return _tangent(ctx, tangents, _apply_traced)
 
     @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        return *_gradients(ctx, grad, _apply_traced), None
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, ctx.saved_tensors, grad, _apply_traced), None
 
 
 def _setup_context(ctx: Context, inputs: Sequence[Any], output: Tensor) -> None:
-    _remember(ctx, _unflatten(inputs[4:]), inputs, output)
+    remember(ctx, _unflatten(inputs[4:]), inputs, output)
 
 
-def _operator_gradients(ctx: Context, grad: Tensor) -> Gradients:
-    gradients = _gradients(ctx, _like_output(ctx, grad), apply)
+def _operator_gradients(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _gradients(ctx, ctx.saved_tensors, _like_output(ctx, grad), apply)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 4)
 
 

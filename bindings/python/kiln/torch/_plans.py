@@ -1,8 +1,6 @@
-"""Runs passes on real tensors: keeps a plan for each call that it has seen, and allocates."""
+"""Turns a pass and its tensors into a problem, and finds the plan for it."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,19 +14,22 @@ from kiln import conv
 from kiln.torch._window import Ints, Window, output_shape
 
 SIZES_BEFORE_RUNTIME_SHAPES = 3
-MAX_ENTRIES = 4096
 TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 
 Operands = dict[str, Tensor]  # by the names that Plan.execute takes
+
+# A pass goes by the operand that it writes.
+FORWARD, INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = "y", "x", "w", "bias"
 
 
 class Step(NamedTuple):
     """What to compute, apart from the tensors."""
 
-    output: str  # the operand that is written: "y", "x" or "w"
+    output: str
     window: Window
     shape: Ints | None = None  # a gradient's
     activation: str = "identity"
+    dtype: torch.dtype | None = None  # a parameter's gradient may be f32 beside 16-bit inputs
 
 
 class Task(NamedTuple):
@@ -39,8 +40,11 @@ class Task(NamedTuple):
     device: int
 
 
-def describe_output(step: Step, operands: Operands) -> tuple[Ints, torch.memory_format]:
-    """The shape and memory format that PyTorch would give."""
+def new_output(step: Step, operands: Operands) -> tuple[Tensor, torch.memory_format]:
+    """With the shape and memory format that PyTorch would give."""
+    if step.output == BIAS_GRAD:
+        dy = operands["y"]
+        return dy.new_empty(dy.shape[1], dtype=step.dtype), torch.contiguous_format
     first, second = (operands[name] for name in "xwy" if name != step.output)
     shape = step.shape or output_shape(first.shape, second.shape, step.window)
     if "w1" in operands:
@@ -48,7 +52,11 @@ def describe_output(step: Step, operands: Operands) -> tuple[Ints, torch.memory_
     layout = suggest_memory_format(first)
     if layout == torch.contiguous_format:
         layout = suggest_memory_format(second)
-    return shape, torch.contiguous_format if first.dtype == torch.float64 else layout
+    if first.dtype == torch.float64:
+        layout = torch.contiguous_format
+    like = operands["y" if step.output == INPUT_GRAD else "x"]
+    dtype = step.dtype or like.dtype
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout), layout
 
 
 def pointwise(axes: int) -> Window:
@@ -81,27 +89,32 @@ def _epilogue(
     )
 
 
-def _allows_tf32() -> bool:
-    # Reading the older switch is an error once the newer one has been set.
-    if hasattr(torch.backends.cudnn, "conv"):
-        return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
-    return bool(torch.backends.cudnn.allow_tf32)
+# Reading the older switch is an error once the newer one has been set.
+if hasattr(torch.backends.cudnn, "conv"):
+    _tf32_switch = partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
+else:
+    _tf32_switch = torch._C._get_cudnn_allow_tf32
 
 
-def _switches(dtype: torch.dtype) -> tuple[bool, bool, bool]:
+def switches(dtype: torch.dtype) -> tuple[bool, bool, bool]:
     """Whether TF32 is allowed, the bits must repeat, and candidates are to be timed."""
+    tf32 = dtype is torch.float32 and _tf32_switch() in ("tf32", True)
     same = torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
-    return dtype is torch.float32 and _allows_tf32(), same, torch._C._get_cudnn_benchmark()
+    return tf32, same, torch._C._get_cudnn_benchmark()
 
 
 def is_tuning() -> bool:
-    _, deterministic, benchmark = _switches(torch.float16)
+    _, deterministic, benchmark = switches(torch.float16)
     return benchmark and not deterministic
 
 
 def make_problem(step: Step, operands: Operands) -> tuple[conv.Problem, conv.Options]:
     """`operands` includes the output."""
-    tf32, deterministic, _ = _switches(operands["x"].dtype)
+    tf32, deterministic, _ = switches(operands["y"].dtype)
+    options = conv.Options(deterministic=deterministic, tune=is_tuning() or None)
+    if step.output == BIAS_GRAD:
+        sums = conv.Epilogue(vector_type=_tensor(operands["bias"]).type)
+        return conv.Problem(y=_tensor(operands["y"]), epilogue=sums, pass_="bgrad"), options
     x, w, y = (_tensor(operands[name]) for name in "xwy")
     second = None
     if "w1" in operands:
@@ -119,7 +132,7 @@ def make_problem(step: Step, operands: Operands) -> tuple[conv.Problem, conv.Opt
         tf32,
         second,
     )
-    return problem, conv.Options(deterministic=deterministic, tune=is_tuning() or None)
+    return problem, options
 
 
 def relaid(operands: Operands, layout: torch.memory_format) -> Operands:
@@ -133,16 +146,6 @@ def relaid(operands: Operands, layout: torch.memory_format) -> Operands:
     return copies
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    plan: conv.Plan
-    allocate: Callable[[], Tensor]  # an output
-    layout: torch.memory_format
-    copies: bool
-    resized: bool  # the plan is for other sizes, so it must read these from the tensors
-    workspace: int
-
-
 @dataclass
 class _Layer:
     """The calls that differ only in the sizes of their activations."""
@@ -151,7 +154,6 @@ class _Layer:
     general: conv.Plan | None = None
 
 
-_entries: dict[Hashable, _Entry] = {}
 _layers: dict[Hashable, _Layer] = {}
 # After a call that needed a new plan: its device, and how many compiles there had been before.
 _news: list[tuple[int, int]] = []
@@ -170,7 +172,12 @@ def _layer_of(problem: conv.Problem, options: conv.Options, device: int) -> _Lay
         epilogue=replace(problem.epilogue, residual=outline(problem.epilogue.residual)),
         second=second and replace(second, y=second.w),
     )
-    return _layers.setdefault((key, options, device), _Layer(set()))
+    channels = problem.y and problem.y.shape[1]  # a bias gradient has no filter to tell them
+    return _layers.setdefault((key, channels, options, device), _Layer(set()))
+
+
+def forget_layers() -> None:
+    _layers.clear()
 
 
 def place(device: int) -> dict[str, Any]:
@@ -179,6 +186,10 @@ def place(device: int) -> dict[str, Any]:
 
 def compiles(device: int) -> int:
     return kiln.default_manager(device).statistics().compiles
+
+
+def note_new_plan(device: int) -> None:
+    _news[:] = [(device, compiles(device))]
 
 
 def had_to_compile() -> bool:
@@ -204,7 +215,7 @@ def make_plan(problem: conv.Problem, options: conv.Options, device: int) -> conv
 def plan_for(task: Task) -> tuple[conv.Plan, bool]:
     """The plan, and whether it is its layer's general one, which was made for other sizes."""
     problem, options, device = task
-    layer, sizes = _layer_of(*task), problem.x and problem.x.shape
+    layer, sizes = _layer_of(*task), (problem.x and problem.x.shape, problem.y and problem.y.shape)
     if sizes in layer.sizes or len(layer.sizes) < SIZES_BEFORE_RUNTIME_SHAPES:
         plan = make_plan(*task)
         layer.sizes.add(sizes)
@@ -214,32 +225,12 @@ def plan_for(task: Task) -> tuple[conv.Plan, bool]:
     return layer.general, True
 
 
-def _allocator(sample: Tensor) -> Callable[[], Tensor]:
-    layout = tuple(sample.shape), sample.stride()
-    # What Inductor's generated code calls: the caching allocator, without the dispatcher.
-    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{sample.device.type}", None)
-    if direct is not None:
-        return partial(direct, *layout, sample.dtype)
-    return partial(torch.empty_strided, *layout, dtype=sample.dtype, device=sample.device)
+def _no_cuda(*_: int) -> int:
+    raise kiln.InvalidArgument("this PyTorch is built without CUDA")
 
 
-def _make_entry(step: Step, operands: Operands, like: Tensor, device: int) -> _Entry:
-    shape, layout = describe_output(step, operands)
-    output = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
-    copies = relaid(operands, layout)
-    operands = {**operands, **copies, step.output: output}
-    _news[:] = [(device, compiles(device))]
-    plan, resized = plan_for(Task(*make_problem(step, operands), device))
-    workspace = plan.workspace_size(**operands) if resized else plan.workspace_size()
-    return _Entry(plan, _allocator(output), layout, bool(copies), resized, workspace)
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _no_cuda)
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _no_cuda)
 
 
 def is_capturing() -> bool:
@@ -253,64 +244,3 @@ def device_of(operands: Operands) -> int:
         where = ", ".join(f"{name} on {tensor.device}" for name, tensor in operands.items())
         raise kiln.InvalidArgument(f"the tensors must be on one CUDA device, but there is {where}")
     return int(device.index)
-
-
-def run(step: Step, operands: Operands) -> Tensor:
-    """Allocates the output, and queues the pass on the current stream."""
-    like = operands["y" if step.output == "x" else "x"]
-    device = current_device() if like.is_cuda else device_of(operands)
-    parts = [step, device, _switches(like.dtype)]
-    given: dict[str, Any] = {}
-    for name, t in operands.items():
-        parts += name, t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg()
-        given[name] = t.data_ptr()
-    if 0 in given.values() and any(t._is_zerotensor() for t in operands.values()):
-        # Autograd's symbolic zeros have no memory until they are cloned.
-        return run(step, {name: t.clone() for name, t in operands.items()})
-    key = tuple(parts)
-    entry = _entries.get(key)
-    if entry is None:
-        if (wanted := device_of(operands)) != device:
-            with torch.cuda.device(wanted):
-                return run(step, operands)
-        if len(_entries) >= MAX_ENTRIES:
-            _entries.clear()
-            _layers.clear()
-        entry = _make_entry(step, operands, like, device)
-        # A plan made during a capture couldn't be tuned, so it serves this call only.
-        if not is_capturing():
-            _entries[key] = entry
-    output = entry.allocate()
-    given[step.output] = output.data_ptr()
-    if entry.resized:
-        given = {**operands, step.output: output}
-    if entry.copies:
-        given |= relaid(operands, entry.layout)
-    if entry.workspace:
-        given["workspace"] = like.new_empty(entry.workspace, dtype=torch.uint8)
-    entry.plan.execute(stream=current_stream(device), **given)
-    return output
-
-
-_record: ContextVar[Callable[[Task], None] | None] = ContextVar("record", default=None)
-
-
-@contextmanager
-def recording(record: Callable[[Task], None]) -> Iterator[None]:
-    """Reports each pass that goes through pretend()."""
-    token = _record.set(record)
-    try:
-        yield
-    finally:
-        _record.reset(token)
-
-
-def pretend(step: Step, operands: Operands) -> Tensor:
-    """What run() would return, for tensors with no data."""
-    like = operands["y" if step.output == "x" else "x"]
-    shape, layout = describe_output(step, operands)
-    output = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
-    if record := _record.get():
-        every = {**operands, **relaid(operands, layout), step.output: output}
-        record(Task(*make_problem(step, every), device_of(operands)))
-    return output

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
 
 from kiln import conv
-from kiln.torch import _plans
+from kiln.torch import _plans, _running
 from kiln.torch._dry_run import Call, dry_run
 
 # The attribute of a module that look_ahead() may run a copy of.
@@ -31,7 +31,7 @@ def _start_compiling(call: Call, backward: bool) -> dict[_plans.Task, conv.Plan]
 
     def find() -> None:
         try:
-            with _plans.recording(found.put):
+            with _running.recording(found.put):
                 run()
         finally:
             found.put(None)

@@ -23,6 +23,20 @@ def device(monkeypatch):
 
 
 @pytest.fixture
+def in_bf16(device, monkeypatch):
+    """Autocast on the GPU, as kiln.torch sees it."""
+    import torch
+
+    if device == "cuda":
+        with torch.autocast("cuda", torch.bfloat16):
+            yield
+        return
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: True)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.bfloat16)
+    yield
+
+
+@pytest.fixture
 def gpu(device):
     if device != "cuda":
         pytest.skip("no GPU")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from kiln import conv
-from kiln.torch import _functional, _modules, _plans
+from kiln.torch import _functional, _modules, _plans, _running
 
 DTYPES = {name: dtype for dtype, name in _plans.TYPES.items()}
 
@@ -62,8 +62,12 @@ class Plan:
 
     def execute(self, **operands):
         problem, second = self.problem, self.problem.second
-        x, w = view(operands["x"], problem.x), view(operands["w"], problem.w)
         y = view(operands["y"], second.y if second else problem.y)
+        if problem.pass_ == "bgrad":
+            sums = conv.Tensor(problem.epilogue.vector_type, y.shape[1:2], (1,))
+            view(operands["bias"], sums).copy_(y.double().sum([0, *range(2, y.dim())]))
+            return
+        x, w = view(operands["x"], problem.x), view(operands["w"], problem.w)
         total = convolve(problem.pass_, x, w, y, problem.window)
         total = finish(total, problem.epilogue, operands)
         if second:
@@ -74,10 +78,19 @@ class Plan:
         {"fwd": y, "dgrad": x, "wgrad": w}[problem.pass_].copy_(total)
 
 
+class Launcher:
+    def __init__(self, plan, names):
+        self.plan, self.names = plan, names
+
+    def launch(self, addresses, _workspace, _stream):
+        self.plan.execute(**dict(zip(self.names, addresses, strict=True)))
+
+
 def install(monkeypatch):
     for name in ("device_of", "current_device", "current_stream", "is_capturing"):
         monkeypatch.setattr(_plans, name, lambda *_: 0)
     monkeypatch.setattr(_plans, "make_plan", Plan)
+    monkeypatch.setattr(_running, "Launcher", Launcher)
     monkeypatch.setattr(_modules, "_runs_on_kiln", lambda x: x.is_floating_point())
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
     for name in ("compile_async", "preload"):

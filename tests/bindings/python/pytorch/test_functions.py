@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import kiln
 import kiln.torch as kt
-from kiln.torch import _plans
+from kiln.torch import _plans, _running
 
 
 def rand(device, *shape, dtype=torch.float64, grad=True):
@@ -97,14 +97,45 @@ def test_a_gradient_that_autograd_knows_to_be_zero(device):
     assert_same_with_gradients(kt.conv(*inputs).sgn(), F.conv1d(*inputs).sgn(), inputs)
 
 
-def test_autocast_casts_all_but_f64_and_f32_vectors(device, monkeypatch):
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda: True)
-    monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.bfloat16)
+@pytest.mark.usefixtures("in_bf16")
+def test_autocast_casts_all_but_f64_and_f32_vectors(device):
     for dtype, result in ((torch.float32, torch.bfloat16), (torch.float64, torch.float64)):
         x, w = (last(device, 1, 8, 1, 1, dtype=dtype) for _ in range(2))
         # bf16 has no 257.
         y = kt.conv(x, w * 0, x.new_full((1,), 257), residual=x.new_full((1, 1, 1, 1), -256))
         assert (y.dtype, y.item()) == (result, 1)
+
+
+@pytest.mark.usefixtures("in_bf16")
+def test_under_autocast_the_parameters_gradients_are_never_rounded(device):
+    x = last(device, 1, 8, 1, 257, dtype=torch.float32).fill_(1).requires_grad_()
+    w = last(device, 8, 8, 1, 1, dtype=torch.float32).requires_grad_()
+    bias = torch.zeros(8, device=device, requires_grad=True)
+    y = kt.conv(x, w, bias)
+    y.backward(torch.ones_like(y))
+    assert_close(x.grad, w.detach().sum(0).expand_as(x), rtol=0, atol=0)
+    assert w.grad.unique().tolist() == bias.grad.unique().tolist() == [257]
+
+
+@pytest.mark.usefixtures("in_bf16")
+@pytest.mark.parametrize("x_type", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_second_derivatives_under_autocast(device, x_type, transposed):
+    x, w = last(device, 1, 2, 2, 1, dtype=x_type), last(device, 2, 2, 1, 1, dtype=torch.float32)
+
+    def derivatives(layer, *inputs):
+        inputs = [tensor.requires_grad_() for tensor in inputs]
+        y = layer(*inputs)
+        dx, dw = torch.autograd.grad(y.sum(), inputs, create_graph=True)
+        penalty = dx.square().sum() + dw.square().sum()
+        alone = torch.autograd.grad(penalty, inputs, retain_graph=True)
+        return [
+            t.double() for t in (dx, dw, *alone, *torch.autograd.grad(penalty + y.sum(), inputs))
+        ]
+
+    ours, theirs = (kt.conv_transpose, F.conv_transpose2d) if transposed else (kt.conv, F.conv2d)
+    expected = derivatives(theirs, x.double(), w.double())
+    assert_close(derivatives(ours, x, w), expected, rtol=0, atol=0)
 
 
 def test_the_three_passes_in_half_precision_keep_the_memory_format(device):
@@ -125,6 +156,19 @@ def test_the_three_passes_in_half_precision_keep_the_memory_format(device):
     for ours, theirs in pairs:
         assert ours.is_contiguous(memory_format=torch.channels_last)
         assert torch.equal(ours, theirs.round().half())
+
+
+@pytest.mark.parametrize("read", [_running._read, _running._read_in_python])
+def test_calls_that_differ_in_anything_are_told_apart(device, read):
+    x = torch.zeros(2, 2, 1, 1, device=device)
+    others = [x[:1], x.transpose(0, 1), x.int(), x.half(), x.bfloat16(), x._neg_view(), x[..., 0]]
+    others.append(
+        x.as_strided(x.shape, (2, 1, 2, 2))
+    )  # this alone makes a 1x1 filter channels-last
+    calls = [(x, None), (None, x), (x, x), *((other, None) for other in others)]
+    assert len({read(call)[0] for call in calls}) == len(calls)
+    assert read((x.clone(), None))[0] == read((x, None))[0]
+    assert read((x[1:], None, x))[1] == [x.data_ptr() + 8, x.data_ptr()]
 
 
 def test_gradients_take_the_inputs_memory_format(device):
@@ -164,7 +208,7 @@ def test_a_layer_moves_to_runtime_shapes(device):
         x = last(device, size % 3 + 1, 8, size, 7)
         assert torch.equal(kt.conv(x, w), F.conv2d(x.double(), w.double()).round().half())
         compiles.append(kiln.default_manager().statistics().compiles)
-    general = {entry.plan for entry in list(_plans._entries.values())[-5:]}
+    general = {entry.plan for entry in list(_running._entries.values())[-5:]}
     assert len(general) == 1
     assert compiles[3] == compiles[-1]
 

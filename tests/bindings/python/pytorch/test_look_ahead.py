@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kiln.torch as kt
 from kiln import conv
-from kiln.torch import _plans, _precompile
+from kiln.torch import _plans, _precompile, _running
 
 
 class Net(nn.Module):
@@ -46,7 +46,7 @@ def started(monkeypatch):
     plans, counter = [], itertools.count()
     monkeypatch.setattr(conv, "compile_async", lambda some, **_: plans.extend(some))
     monkeypatch.setattr(_plans, "compiles", lambda _: next(counter))
-    monkeypatch.setattr(_plans, "_entries", {})
+    monkeypatch.setattr(_running, "_entries", {})
     monkeypatch.setattr(_plans, "_layers", {})
     return plans
 
@@ -86,6 +86,17 @@ def test_the_plans_found_are_those_that_run(x, started, monkeypatch, training, m
         y.sum().backward()
     assert len(started) == count
     assert sorted(asked.count(task) for task in set(asked)) == [2] * count
+
+
+@pytest.mark.usefixtures("in_bf16")
+def test_the_plans_found_under_autocast_are_those_that_run(device, started, monkeypatch):
+    asked, plan_for = [], _plans.plan_for
+    monkeypatch.setattr(_plans, "plan_for", lambda task: asked.append(task) or plan_for(task))
+    model = nn.Sequential(nn.Conv2d(2, 8, 1), nn.Conv2d(8, 4, 2))
+    model = kt.accelerate(model.to(device, memory_format=torch.channels_last))
+    model(torch.randn(2, 4, 4, 2, device=device).movedim(-1, 1)).sum().backward()
+    assert len(started) == 7
+    assert [asked.count(task) for task in set(asked)] == [2] * 7
 
 
 def test_no_copy_runs_without_cause(x, started, monkeypatch):
@@ -146,7 +157,7 @@ def test_a_model_that_cant_be_copied_apart(x, started):
     ):
         ours = kt.accelerate(copy.deepcopy(stock))
         spoil(ours)
-        _plans._entries.clear()
+        _running._entries.clear()
         assert_close(observe(ours, x), observe(copy.deepcopy(stock), x))
     assert not started
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import kiln
 import kiln.torch as kt
-from kiln.torch import _plans
+from kiln.torch import _running
 
 
 class Doubled(nn.Conv2d):
@@ -32,9 +32,9 @@ def models(device):
 
 @pytest.fixture
 def passes(monkeypatch):
-    seen, run = [], _plans.run
+    seen, run = [], _running.run
     monkeypatch.setattr(
-        _plans, "run", lambda step, tensors: seen.append(step) or run(step, tensors)
+        _running, "run", lambda step, tensors: seen.append(step) or run(step, tensors)
     )
     return seen
 
