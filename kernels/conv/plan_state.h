@@ -17,7 +17,7 @@ struct ProblemHash {
 
 // What a plan is: its choice, and what stands in for that at other sizes or
 // alignments. It holds no manager, since the manager's cache holds it.
-class Plan::State {
+class [[gnu::visibility("hidden")]] Plan::State {
  public:
   // `problem` is validated.
   State(KernelManager& manager, Problem problem, PlanOptions options, DeviceInfo device);

@@ -38,7 +38,7 @@ class ImageResolver::State {
     const Activity activity;
     std::optional<Digest> claimed;
     try {
-      Request request = prepare(*pack.data(), name, arch);
+      Request request = prepare(*PackData::of(pack), name, arch);
       if (!request.key) {
         promise->set_value(counted(find(request)).code);
       } else if (memory_.claim(*request.key, promise)) {

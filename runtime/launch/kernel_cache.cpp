@@ -43,7 +43,7 @@ std::uint64_t next_edition() {
 }
 
 std::size_t weight(const Kernel& kernel) {
-  return std::max<std::size_t>(1, kernel.program().contexts());
+  return std::max<std::size_t>(1, Program::of(kernel).contexts());
 }
 
 }  // namespace
@@ -51,8 +51,8 @@ std::size_t weight(const Kernel& kernel) {
 KernelCache::KernelCache() : edition_(next_edition()) {}
 
 std::shared_ptr<Kernel> KernelCache::used(std::shared_ptr<Kernel> kernel) {
-  kernel->program().last_use.store(uses_.fetch_add(1, std::memory_order_relaxed),
-                                   std::memory_order_relaxed);
+  Program::of(*kernel).last_use.store(uses_.fetch_add(1, std::memory_order_relaxed),
+                                      std::memory_order_relaxed);
   return kernel;
 }
 
@@ -97,7 +97,7 @@ void KernelCache::evict_to(std::size_t keep) {
 
   std::vector<std::pair<std::uint64_t, const Digest*>> idle;
   for (const auto& [key, kernel] : kernels_) {
-    std::atomic<std::uint64_t>& last_use = kernel->program().last_use;
+    std::atomic<std::uint64_t>& last_use = Program::of(*kernel).last_use;
     if (kernel.use_count() == 1) {
       idle.emplace_back(last_use, &key);
     } else {

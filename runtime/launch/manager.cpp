@@ -18,15 +18,6 @@ struct KernelManager::State {
 
 namespace {
 
-std::shared_ptr<Kernel> make_kernel(const std::shared_ptr<Services>& services,
-                                    const KernelPack& pack, const KernelData& data, bool fresh) {
-  auto program = std::make_unique<Program>(services, pack, data, fresh);
-  if (*services->options.debug == DebugMode::kOff) {
-    return std::make_shared<Kernel>(std::move(program));
-  }
-  return std::make_shared<DebugKernel>(std::move(program));
-}
-
 void prepare(Program& program) {
   if (device_count() > 0) {
     program.code(driver::device_of(nullptr, program.options().device).info.arch);
@@ -55,6 +46,15 @@ Digest key_for_instance(Digest key, const KernelPack& pack) {
 
 }  // namespace
 
+Services& Services::of(const KernelManager& manager) { return *manager.state_->services; }
+
+std::shared_ptr<Kernel> Program::wrap(std::unique_ptr<Program> program) {
+  if (*program->options().debug == DebugMode::kOff) {
+    return std::shared_ptr<Kernel>(new Kernel(std::move(program)));
+  }
+  return std::shared_ptr<Kernel>(new DebugKernel(std::move(program)));
+}
+
 KernelManager::KernelManager(ManagerOptions options) : state_(std::make_shared<State>()) {
   state_->services = std::make_shared<Services>(resolve_options(std::move(options)));
   state_->services->cache = state_->cache;
@@ -71,24 +71,25 @@ std::shared_ptr<Kernel> KernelManager::get(const KernelPack& pack, std::string_v
     const KernelPack variant = pack.specialize(name, options.with);
     return get(variant, variant.names()[0], {.defer = options.defer, .reload = options.reload});
   }
-  const KernelData& data = pack.data()->at(name);
+  const KernelData& data = PackData::of(pack)->at(name);
   KernelCache& cache = *state_->cache;
   Digest key = data.digest();
   std::shared_ptr<Kernel> kernel = cache.find(key);
-  if (!kernel || !serves(kernel->program(), pack, options)) {
+  if (!kernel || !serves(Program::of(*kernel), pack, options)) {
     const Digest own_key = key_for_instance(key, pack);
     std::shared_ptr<Kernel> own = cache.find(own_key);
     if (kernel || own) key = own_key;
     kernel = std::move(own);
   }
   const bool is_new = !kernel || options.reload;
-  if (is_new) kernel = make_kernel(state_->services, pack, data, options.reload);
+  if (is_new)
+    kernel = Program::wrap(std::make_unique<Program>(state_->services, pack, data, options.reload));
   // Before the insert, so that a reload that fails leaves the old kernel in place.
-  if (!options.defer && !kernel->program().prepared) prepare(kernel->program());
+  if (!options.defer && !Program::of(*kernel).prepared) prepare(Program::of(*kernel));
   if (!is_new) return kernel;
 
   std::shared_ptr<Kernel> winner = cache.insert(key, kernel, options.reload);
-  if (serves(winner->program(), pack, options)) return winner;
+  if (serves(Program::of(*winner), pack, options)) return winner;
   return cache.insert(key_for_instance(data.digest(), pack), std::move(kernel), false);
 }
 
@@ -104,7 +105,7 @@ void KernelManager::preload(const KernelPack& pack, Stream stream) {
   for (std::size_t i = 0; i < names.size(); ++i) {
     compiles[i].get();
     kernels.push_back(get(pack, names[i]));
-    kernels.back()->program().function(scope.context());
+    Program::of(*kernels.back()).function(scope.context());
   }
   trim(stream);
 }
@@ -127,10 +128,6 @@ std::shared_future<CompiledKernel> KernelManager::compile_async(const KernelPack
 std::optional<TuningRecord> KernelManager::find_tuning(const DeviceInfo& device,
                                                        std::string_view key) const {
   return state_->services->resolver.find_tuning(device, key);
-}
-
-std::vector<TuningRecord> KernelManager::list_tuning(std::string_view family) const {
-  return state_->services->resolver.list_tuning(family);
 }
 
 void KernelManager::store_tuning(const DeviceInfo& device, std::string_view key,

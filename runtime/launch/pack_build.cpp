@@ -71,7 +71,7 @@ std::vector<BuildTarget> targets_for(const TuningRecord& record,
 // Each kernel, the instantiations that it lists, and its winners, whose records join `tuning`.
 std::vector<Item> list_items(const KernelPack& pack, std::span<const BuildTarget> targets,
                              const ManagerOptions& options, std::vector<TuningRecord>& tuning) {
-  const PackData& data = *pack.data();
+  const PackData& data = *PackData::of(pack);
   const ImageResolver records(options);
   std::vector<Item> items;
   std::map<std::string, std::size_t> positions;
@@ -94,7 +94,7 @@ std::vector<Item> list_items(const KernelPack& pack, std::span<const BuildTarget
       continue;
     const auto add_variant = [&](const StaticValues& values, std::span<const BuildTarget> wanted) {
       const KernelPack special = pack.specialize(spec.name, values);
-      add(special, special.data()->kernels[0], wanted);
+      add(special, PackData::of(special)->kernels[0], wanted);
     };
     for (const StaticValues& values : listed_instantiations(spec)) add_variant(values, targets);
 
@@ -137,9 +137,9 @@ void keep_images(const KernelData& kernel, PackDraft::Kernel& built) {
 PackDraft build_pack(const KernelPack& pack, std::span<const BuildTarget> targets,
                      const ManagerOptions& options,
                      const std::function<void(std::size_t, std::size_t)>& progress) {
-  PackDraft draft{.tuning = pack.data()->tuning};
+  PackDraft draft{.tuning = PackData::of(pack)->tuning};
   const std::vector<Item> items = list_items(pack, targets, options, draft.tuning);
-  for (const Item& item : items) add_with_sources(draft, *pack.data(), *item.kernel);
+  for (const Item& item : items) add_with_sources(draft, *PackData::of(pack), *item.kernel);
 
   // Shared with the tasks, which may still be running when a failure leaves this function.
   struct Work {
@@ -173,7 +173,7 @@ PackDraft build_pack(const KernelPack& pack, std::span<const BuildTarget> target
 }
 
 std::vector<std::string> verify_pack(const KernelPack& pack) {
-  const PackData& data = *pack.data();
+  const PackData& data = *PackData::of(pack);
   std::vector<std::string> problems;
   const auto check = [&](const auto& step) {
     try {

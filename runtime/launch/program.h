@@ -25,6 +25,10 @@ class Program {
   Program& operator=(const Program&) = delete;
   ~Program();
 
+  static Program& of(const Kernel& kernel) { return *kernel.program_; }
+  // A DebugKernel if the manager's options ask for one.
+  static std::shared_ptr<Kernel> wrap(std::unique_ptr<Program> program);
+
   // Resolved once for each architecture, so a kernel never changes its code.
   CompiledKernel code(Arch arch);
 

@@ -22,6 +22,8 @@ class Services {
   Services& operator=(const Services&) = delete;
   ~Services();
 
+  static Services& of(const KernelManager& manager);
+
   // The module for `code`, made by `load` if need be. Kernels that share an image share its module,
   // unless one must be `fresh`. Only for code without variables. Hold load_mutex().
   std::shared_ptr<driver::Module> module(const CompiledKernel& code, int max_registers, bool fresh,

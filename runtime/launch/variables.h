@@ -18,7 +18,7 @@ namespace kiln {
 
 // The opened pack that owns the variables of `pack`.
 inline const std::shared_ptr<const PackData>& instance_of(const KernelPack& pack) {
-  return pack.data()->parent ? pack.data()->parent : pack.data();
+  return PackData::of(pack)->parent ? PackData::of(pack)->parent : PackData::of(pack);
 }
 
 // The variables of one opened pack in one context: its modules, and what the host has written.

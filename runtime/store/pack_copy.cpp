@@ -24,7 +24,7 @@ PackDraft::Kernel& add_with_sources(PackDraft& draft, const PackData& pack,
 void write_kernel_pack(const KernelPack& pack, std::string_view name, const CompiledKernel& code,
                        Arch arch, const std::filesystem::path& folder) {
   PackDraft draft;
-  add_with_sources(draft, *pack.data(), pack.data()->at(name)).add_image(code, arch);
+  add_with_sources(draft, *PackData::of(pack), PackData::of(pack)->at(name)).add_image(code, arch);
   write_pack(draft, folder);
 }
 

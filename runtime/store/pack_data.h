@@ -76,6 +76,11 @@ struct KernelData {
 
 // What a KernelPack points to. Immutable once shared.
 struct PackData {
+  static const std::shared_ptr<const PackData>& of(const KernelPack& pack) { return pack.data_; }
+  static KernelPack wrap(std::shared_ptr<const PackData> data) {
+    return KernelPack(std::move(data));
+  }
+
   std::string origin;
   std::deque<KernelData> kernels;
   std::vector<TuningRecord> tuning;

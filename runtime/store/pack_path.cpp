@@ -44,7 +44,7 @@ PackPath::PackPath(const std::vector<fs::path>& paths) {
 }
 
 void PackPath::add(const fs::path& path) {
-  const PackData& pack = *packs_.emplace_back(KernelPack::open(path)).data();
+  const PackData& pack = *PackData::of(packs_.emplace_back(KernelPack::open(path)));
   for (const KernelData& kernel : pack.kernels) {
     if (kernel.built_from) kernels_[*kernel.built_from].push_back(&kernel);
   }

@@ -6,12 +6,15 @@
 #include <string_view>
 #include <vector>
 
+#include "kiln/device.h"
 #include "kiln/tuning.h"
 #include "store/disk_cache.h"
 #include "store/pack_path.h"
 
 namespace kiln {
 
+// The device as records name it.
+std::string tuning_device(const DeviceInfo& device);
 // Whether two results of tuning_device() have the same architecture and SM count.
 bool is_similar_device(std::string_view a, std::string_view b);
 

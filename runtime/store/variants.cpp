@@ -153,7 +153,7 @@ KernelPack KernelPack::specialize(std::string_view name, const StaticValues& val
   } else if (!base.source) {  // one image may hold several instantiations
     for (const KernelImage& image : base.images) kernel->images.push_back({image.arch, image.file});
   }
-  return KernelPack(pack);
+  return PackData::wrap(pack);
 }
 
 std::vector<StaticValues> listed_instantiations(const KernelSpec& spec) {

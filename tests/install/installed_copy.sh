@@ -8,7 +8,7 @@ trap 'rm -rf "$scratch"' EXIT
 
 "$cmake" --install "$build" --prefix "$scratch/first" >/dev/null
 mv "$scratch/first" "$scratch/kiln"
-cp -r examples tests/install/consumer tests/data/saxpy.kpack "$scratch"
+cp -r examples tests/install/{consumer,exports.txt} tests/data/saxpy.kpack "$scratch"
 cd "$scratch"
 export KILN_CACHE_DIR=$scratch/cache
 # Wheels are found from within the build folder only.
@@ -34,4 +34,10 @@ LD_LIBRARY_PATH=$library${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} ./by_hand | diff -
 echo "Headers include only each other and the standard library, and only Kiln is exported:"
 if grep -rhE '^#include' kiln/include | grep -vE '^#include ("kiln/|<[a-z_]+>|<std(int|def)\.h>)'; then exit 1; fi
 if nm -DC --defined-only "$library/libkiln.so" | grep -v kiln; then exit 1; fi
+echo yes
+
+# A name may be added to exports.txt if a header declares it. None may go.
+echo "The C++ functions that are exported are those on record:"
+nm -DC --defined-only "$library/libkiln.so" | sed -nE 's/^\w+ T (kiln::[^[(]*).*/\1/p' |
+  LC_ALL=C sort -u | diff exports.txt -
 echo yes

@@ -6,6 +6,7 @@
 #include "store/helpers.h"
 #include "store/image.h"
 #include "store/pack_copy.h"
+#include "store/tuning_store.h"
 
 namespace kiln::store_test {
 namespace {
@@ -186,7 +187,7 @@ TEST(Triton, SignaturesMatchWhatItCompiled) {
   EXPECT_THAT(pack.names(),
               ElementsAre("clustered", "device_map", "host_map", "row_sum", "scale_add"));
   EXPECT_THAT(verify_pack(pack), IsEmpty());
-  for (const KernelData& kernel : pack.data()->kernels) {
+  for (const KernelData& kernel : PackData::of(pack)->kernels) {
     const CompiledKernel code = ImageResolver({}).compile(pack, kernel.spec.name, kHopper);
     const ImageInfo info = inspect_image(*code.image, "it");
     EXPECT_EQ(info.format, ImageFormat::kCubin);

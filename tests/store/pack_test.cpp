@@ -47,7 +47,7 @@ TEST(Pack, EveryFieldSurvivesABuild) {
   const Files files = build(pack, {{kAmpere}, {kHopper}});
   const auto built = KernelPack::from_memory(files);
   for (const std::string& name : pack.names()) EXPECT_EQ(built.spec(name), pack.spec(name));
-  EXPECT_EQ(built.data()->tuning, pack.data()->tuning);
+  EXPECT_EQ(PackData::of(built)->tuning, PackData::of(pack)->tuning);
   EXPECT_THAT(verify_pack(built), IsEmpty());
   EXPECT_THAT(resolve(built, "fill", kHopper, false).symbol, HasSubstr("ILi128E"));
   EXPECT_EQ(resolve(built, "fill", {7, 5}).origin, Origin::kCompiler);  // its headers came too
@@ -56,7 +56,7 @@ TEST(Pack, EveryFieldSurvivesABuild) {
 
 TEST(Pack, FormatOneStaysReadable) {
   const auto pack = KernelPack::open(kSealed);
-  EXPECT_TRUE(pack.data()->sealed);
+  EXPECT_TRUE(PackData::of(pack)->sealed);
   EXPECT_THAT(verify_pack(pack), IsEmpty());
   // So a precompiled pack goes on matching its source after an upgrade.
   ImageResolver resolver(options_with("off", {kSealed}, false));
@@ -168,8 +168,9 @@ TEST(Pack, OnceUnsealedAndEditedItsOldImagesAreIgnored) {
   const auto pack = KernelPack::from_memory(files);
   EXPECT_EQ(resolve(pack, "saxpy", kHopper).origin, Origin::kCompiler);
   EXPECT_THAT(verify_pack(pack), ElementsAre(HasSubstr("weren't built from its present source")));
-  EXPECT_EQ(describe_images(KernelPack::from_memory(build(pack, {{kAmpere}})).data()->at("saxpy")),
-            "sm_80 cubin");
+  EXPECT_EQ(
+      describe_images(PackData::of(KernelPack::from_memory(build(pack, {{kAmpere}})))->at("saxpy")),
+      "sm_80 cubin");
 }
 
 TEST(Images, CubinThenSourceThenPtx) {
@@ -269,7 +270,8 @@ TEST(Pack, WritingReplacesOnlyWhatKilnWrote) {
 TEST(Pack, DigestsFollowContent) {
   const auto digests = [](const std::string& block, const std::string& value) {
     const auto pack = KernelPack::from_source({.text = value}, {{.name = "k", .block = {block}}});
-    return std::pair(pack.data()->at("k").code_digest(), pack.data()->at("k").digest());
+    return std::pair(PackData::of(pack)->at("k").code_digest(),
+                     PackData::of(pack)->at("k").digest());
   };
   EXPECT_EQ(digests("1", "a"), digests("1", "a"));
   EXPECT_EQ(digests("1", "a").first, digests("2", "a").first);

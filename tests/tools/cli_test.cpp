@@ -168,6 +168,18 @@ TEST_F(Cli, BenchReportsEveryRowThoughEachIsWrong) {
   for (const Json& row : rows) EXPECT_EQ(row["status"], "wrong");
 }
 
+// The sample is never made again: keys may be added, but none may go or change its type.
+TEST_F(Cli, BenchKeepsTheKeysOfFormatOne) {
+  const Json sample = Json::parse(read_file("tests/data/bench-v1.json", kMiB)).flatten();
+  const Json report =
+      Json::parse(kiln("bench t.csv --suite two --tune --candidates 1 --json", fake).out).flatten();
+  EXPECT_EQ(report.at("/format"), 1);
+  for (const auto& [key, value] : sample.items()) {
+    ASSERT_TRUE(report.contains(key)) << key;
+    EXPECT_STREQ(report[key].type_name(), value.type_name()) << key;
+  }
+}
+
 TEST_F(Cli, TuneNeedsSomewhereToKeepItsWinners) {
   EXPECT_TRUE(kiln("tune t.csv", "KILN_CACHE_DIR=off").is(1, "KILN_CACHE_DIR"));
 }

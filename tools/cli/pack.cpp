@@ -152,7 +152,7 @@ Json kernel_json(const KernelData& kernel) {
 
 int show(const Arguments& arguments) {
   const KernelPack pack = KernelPack::open(arguments.pack);
-  const PackData& data = *pack.data();
+  const PackData& data = *PackData::of(pack);
   if (!arguments.json) {
     fmt::print("{}: {}, {}, {}\n", data.origin, counted(data.kernels.size(), "kernel"),
                counted(data.tuning.size(), "tuning record"), data.sealed ? "sealed" : "not sealed");
@@ -177,7 +177,7 @@ int verify(const Arguments& arguments) {
   bool sealed = false;
   try {
     const KernelPack pack = KernelPack::open(arguments.pack);
-    sealed = pack.data()->sealed;
+    sealed = PackData::of(pack)->sealed;
     problems = verify_pack(pack);
   } catch (const Error& error) {
     problems.emplace_back(error.what());

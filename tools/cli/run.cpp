@@ -80,12 +80,12 @@ int run(const Arguments& arguments) {
   const KernelPack pack = KernelPack::open(arguments.pack);
   const StaticValues with = arguments.statics.values();
   const KernelPack variant = pack.specialize(arguments.kernel, with);
-  const KernelSpec& spec = variant.data()->kernels[0].spec;
+  const KernelSpec& spec = PackData::of(variant)->kernels[0].spec;
   const auto grid = parse_axes("--grid", arguments.grid, !spec.grid.empty());
   const auto block = parse_axes("--block", arguments.block, !spec.block.empty());
   KernelManager manager;
   const auto read = [&](const KernelPack& one) {
-    return read_arguments(one.data()->at(one.names()[0]), arguments.values,
+    return read_arguments(PackData::of(one)->at(one.names()[0]), arguments.values,
                           [&] { return manager.device().sm_count; });
   };
   auto host = read(variant);

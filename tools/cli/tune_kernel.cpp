@@ -56,7 +56,7 @@ int tune_kernel(const std::string& path, const KernelTuneArguments& arguments, b
   const KernelPack pack = KernelPack::open(path);
   const StaticValues with = arguments.statics.values();
   const KernelPack variant = pack.specialize(arguments.kernel, with);
-  const KernelData& kernel = variant.data()->kernels[0];
+  const KernelData& kernel = PackData::of(variant)->kernels[0];
   if (kernel.spec.tunables.empty())
     fail(ErrorCode::kInvalidArgument, "kernel '{}' declares no tunables", arguments.kernel);
   KernelManager manager;

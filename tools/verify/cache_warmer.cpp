@@ -12,6 +12,7 @@
 
 #include "conv/parallel.h"
 #include "kiln/error.h"
+#include "store/pack_data.h"
 #include "verify/supervisor.h"
 
 namespace kiln::tools {
@@ -72,7 +73,7 @@ void CacheWarmer::run(const Kernels& kernels, const DeviceInfo& device) const {
   std::set<std::pair<const void*, std::string_view>> seen;
   for (std::size_t item = 0; item < items_; ++item) {
     for (const conv::KernelRef& kernel : lists[item]) {
-      if (!seen.emplace(kernel.pack.data().get(), kernel.name).second) continue;
+      if (!seen.emplace(PackData::of(kernel.pack).get(), kernel.name).second) continue;
       queue.emplace_back(item, &kernel);
       ++waiting[item];
     }

@@ -7,7 +7,7 @@
  * - Nothing passed in is used after the call returns. Text that is handed out lives as long as the
  *   handle that it came from.
  * - Handles may be shared between threads, and destroyed in any order. Destroying null does
- * nothing.
+ *   nothing.
  */
 #ifndef KILN_H
 #define KILN_H

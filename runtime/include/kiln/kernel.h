@@ -3,6 +3,7 @@
 #include <array>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -41,7 +42,6 @@ class Program;
 // Thread-safe. A warm launch takes no lock and allocates nothing.
 class KILN_API Kernel {
  public:
-  explicit Kernel(std::unique_ptr<Program> program);  // for the manager
   Kernel(const Kernel&) = delete;
   Kernel& operator=(const Kernel&) = delete;
   virtual ~Kernel();
@@ -112,15 +112,15 @@ class KILN_API Kernel {
   [[nodiscard]] Variable variable(std::string_view name, Stream stream = nullptr) const;
   [[nodiscard]] std::vector<Variable> variables(Stream stream = nullptr) const;
 
-  // Opaque outside the runtime.
-  [[nodiscard]] Program& program() const { return *program_; }
+ private:
+  friend Program;
+  friend class DebugKernel;
+  explicit Kernel(std::unique_ptr<Program> program);
 
- protected:
   // Every typed launch comes here. At most one of `geometry` and `grid` is given.
   virtual void submit(const Geometry* geometry, const Dim3* grid, Values values,
                       Stream stream) const;
 
- private:
   template <class... Args>
   static std::array<Value, sizeof...(Args)> pack_values(const Args&... args) {
     return {Value::of(args)...};
@@ -132,14 +132,16 @@ class KILN_API Kernel {
 // What a manager hands out when debugging is on. It checks the arguments, and waits for the stream
 // before and after each launch: an Error with kAlreadyBroken blames earlier work, and one with
 // kKernelFailed this kernel. Under stream capture it checks only what needs no waiting.
-class KILN_API DebugKernel : public Kernel {
+class KILN_API DebugKernel final : public Kernel {
  public:
-  using Kernel::Kernel;
   using Kernel::launch;
 
   void launch(const Launch& launch, Stream stream) const override;
 
- protected:
+ private:
+  friend Program;
+  explicit DebugKernel(std::unique_ptr<Program> program);
+
   void submit(const Geometry* geometry, const Dim3* grid, Values values,
               Stream stream) const override;
 };

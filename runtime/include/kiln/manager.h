@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -82,11 +81,10 @@ class KILN_API KernelManager {
   std::shared_future<CompiledKernel> compile_async(const KernelPack& pack, std::string_view name,
                                                    Arch arch);
 
-  // Looked for in memory, the packs on the pack path, then the disk cache.
+  // The winners of a caller's own searches. A record is looked for in memory, the packs on the pack
+  // path, then the disk cache.
   [[nodiscard]] std::optional<TuningRecord> find_tuning(const DeviceInfo& device,
                                                         std::string_view key) const;
-  // Every record, of any device, whose key has the form "FAMILY @ TEXT @ SIZE".
-  [[nodiscard]] std::vector<TuningRecord> list_tuning(std::string_view family) const;
   void store_tuning(const DeviceInfo& device, std::string_view key, std::string_view choice,
                     double microseconds);
 
@@ -113,6 +111,7 @@ class KILN_API KernelManager {
   [[nodiscard]] KernelManager share() const;
 
  private:
+  friend class Services;
   struct State;
   explicit KernelManager(std::shared_ptr<State> state);
   void* attachment(const void* tag, std::shared_ptr<void> (*make)());

@@ -113,11 +113,10 @@ class KILN_API KernelPack {
   // variables.
   [[nodiscard]] KernelPack specialize(std::string_view name, const StaticValues& values) const;
 
-  // Opaque outside the runtime.
-  explicit KernelPack(std::shared_ptr<const PackData> data) : data_(std::move(data)) {}
-  [[nodiscard]] const std::shared_ptr<const PackData>& data() const { return data_; }
-
  private:
+  friend PackData;
+  explicit KernelPack(std::shared_ptr<const PackData> data) : data_(std::move(data)) {}
+
   std::shared_ptr<const PackData> data_;
 };
 

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "kiln/error.h"  // IWYU pragma: export
 #include "kiln/export.h"
 
 // The driver's own handle types, declared here so that users need no CUDA header.

@@ -42,7 +42,7 @@ class CheckedLaunch {
  public:
   CheckedLaunch(const Kernel& kernel, Stream stream)
       : kernel_(kernel),
-        program_(kernel.program()),
+        program_(Program::of(kernel)),
         stream_(stream),
         range_(*program_.options().nvtx, "launch", kernel.name()) {}
 
@@ -173,10 +173,12 @@ Error CheckedLaunch::explained(const Error& error) const {
 }  // namespace
 }  // namespace debug
 
+DebugKernel::DebugKernel(std::unique_ptr<Program> program) : Kernel(std::move(program)) {}
+
 void DebugKernel::launch(const Launch& launch, Stream stream) const {
   if (driver::is_empty(launch.geometry.grid)) return;
   debug::CheckedLaunch(*this, stream).run([&](std::optional<debug::Call>& call) {
-    check_bindings(program(), launch);
+    check_bindings(*program_, launch);
     call.emplace(launch);
   });
 }
@@ -184,9 +186,9 @@ void DebugKernel::launch(const Launch& launch, Stream stream) const {
 void DebugKernel::submit(const Geometry* geometry, const Dim3* grid, Values values,
                          Stream stream) const {
   const auto describe = [&](std::optional<debug::Call>& call) {
-    const TypedArguments arguments(program(), values);
+    const TypedArguments arguments(*program_, values);
     const int sm_count = driver::current_device().info.sm_count;
-    call.emplace(program(), geometry != nullptr ? *geometry : arguments.geometry(grid, sm_count),
+    call.emplace(*program_, geometry != nullptr ? *geometry : arguments.geometry(grid, sm_count),
                  arguments, values, sm_count);
   };
   debug::CheckedLaunch(*this, stream).run(describe, values);

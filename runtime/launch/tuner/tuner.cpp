@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "kiln/log.h"
 #include "launch/number.h"
+#include "launch/services.h"
 #include "launch/tuner/kernel_bench.h"
 #include "store/tuning_store.h"
 #include "store/variants.h"
@@ -30,7 +31,8 @@ class TuningProblem {
     if (!spec.params)
       fail(ErrorCode::kInvalidArgument, "to be tuned, '{}' needs a signature", name);
     read_scalars(arguments);
-    key = {TuningKey::family_of(pack.data()->at(name)), to_string(template_values(spec)), size()};
+    key = {TuningKey::family_of(PackData::of(pack)->at(name)), to_string(template_values(spec)),
+           size()};
   }
 
   [[nodiscard]] StaticValues with(const StaticValues& tunables) const {
@@ -143,8 +145,10 @@ struct Winner {
 // The closest first. On a tie, this machine's own records beat those shipped with the pack.
 std::vector<Winner> winners(KernelManager& manager, const KernelPack& pack,
                             const TuningProblem& problem) {
-  std::vector<TuningRecord> records = manager.list_tuning(problem.key.family);
-  records.insert(records.end(), pack.data()->tuning.begin(), pack.data()->tuning.end());
+  std::vector<TuningRecord> records =
+      Services::of(manager).resolver.list_tuning(problem.key.family);
+  records.insert(records.end(), PackData::of(pack)->tuning.begin(),
+                 PackData::of(pack)->tuning.end());
   const std::string device = tuning_device(problem.device);
   std::vector<Winner> found;
   for (const TuningRecord& record : records) {
@@ -192,7 +196,7 @@ std::vector<Trial> tune(KernelManager& manager, const KernelPack& pack, std::str
   const KernelPack baseline = problem.variant(candidates[0]);
   const OwnedStream stream = OwnedStream::beside(options.stream, manager.options().device);
   synchronize(options.stream);  // it may still be writing the inputs
-  KernelBench bench(baseline.data()->kernels[0], arguments, problem.scalars,
+  KernelBench bench(PackData::of(baseline)->kernels[0], arguments, problem.scalars,
                     problem.device.sm_count, OwnedStream::beside(stream), options.tolerance);
 
   const auto kernel = [&](std::size_t i) {

@@ -53,7 +53,7 @@ class Tuner : public testing::Test {
   std::vector<Value> arguments(int n) { return {memory.get(), memory.get() + 24, nullptr, n}; }
 
   void record(KernelManager& manager, int n, const char* choice, const char* card = "h100") {
-    const TuningKey key{TuningKey::family_of(pack.data()->at("add")), "", {n}};
+    const TuningKey key{TuningKey::family_of(PackData::of(pack)->at("add")), "", {n}};
     manager.store_tuning(DeviceInfo::named(card), key.text(), choice, 1);
   }
 
@@ -127,6 +127,20 @@ TEST_F(Tuner, ABuiltPackShipsTheWinnersOfItsTargets) {
   EXPECT_EQ(choose(deployed, built, "add", {100}).match, Match::kExact);
   record(deployed, 300, "way=4");  // which the pack has no code for
   EXPECT_EQ(choose(deployed, built, "add", {300}).kernel->name(), "add[way=2]");
+}
+
+// These records must go on matching their kernel, so they are never made again.
+TEST_F(Tuner, RecordsInFormatOneStayInUse) {
+  fs::copy("tests/store/data/tuning-cache", folder / "cache", fs::copy_options::recursive);
+  KernelManager cached(options_with(folder / "cache"));
+  EXPECT_EQ(choose(cached, pack, "add", {100}).description, "way=2, tuned for size 100");
+
+  const std::string manifest = replaced(kManifest, R"("kernels")", R"("tuning": [
+    {"device": "NVIDIA H100 80GB HBM3, sm_90, 132 SMs", "key": "add a56fb4ba094d2a20 @  @ 100",
+     "choice": "way=4", "microseconds": 1.5}], "kernels")");
+  const auto shipped = KernelPack::from_memory({{"pack.json", manifest}, {"add.cu", kSource}});
+  KernelManager uncached(options_with("off"));
+  EXPECT_EQ(choose(uncached, shipped, "add", {100}).description, "way=4, tuned for size 100");
 }
 
 TEST_F(Tuner, TheSettingTunesAtFirstUse) {

@@ -75,9 +75,10 @@ class KILN_API Plan {
   // For compiling ahead of time. The fallbacks serve other sizes and misaligned pointers.
   [[nodiscard]] std::vector<KernelRef> kernels(bool with_fallbacks = false) const;
 
+ private:
+  friend class PlanCache;
   class State;
 
- private:
   std::shared_ptr<KernelManager> manager_;
   std::shared_ptr<const State> state_;
 };
