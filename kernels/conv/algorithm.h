@@ -29,15 +29,11 @@ struct Algorithm {
   Serves serves = Serves::kSingles;
   bool uses_tensor_cores = false;
   bool spreads_nan = false;
-  bool experimental = false;  // no GPU has run it, so it is never chosen unless named
   // Why it can't serve the request, or nothing.
   std::string (*refusal)(const Request&) = nullptr;
   // Those worth considering, within the request's workspace limit.
   std::vector<Variant> (*variants)(const Request&) = nullptr;
 };
-
-// The refusal of an experimental algorithm that could serve.
-inline constexpr std::string_view kOnlyByName = "is experimental, and runs only when named";
 
 // Each is defined in the folder of its name.
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kMatmul,

@@ -24,14 +24,11 @@ const Algorithm& find_algorithm(std::string_view name) {
 }
 
 // Adds the algorithm's choices, or says why it has none.
-std::string collect(const Algorithm& algorithm, const Request& request, std::string_view forced,
-                    std::vector<Choice>& choices) {
+std::string collect(const Algorithm& algorithm, const Request& request, std::vector<Choice>& choices) {
   if (algorithm.serves == (request.second ? Serves::kSingles : Serves::kPairs)) {
     return request.second ? "doesn't fuse pairs" : "serves pairs";
   }
   if (std::string why = algorithm.refusal(request); !why.empty()) return why;
-  if (algorithm.experimental && algorithm.name != forced.substr(0, forced.find(':')))
-    return std::string(kOnlyByName);
   std::vector<Variant> variants = algorithm.variants(request);
   for (Variant& variant : variants) {
     if (request.second && algorithm.serves == Serves::kBoth) variant.config += "/fused";
@@ -44,7 +41,7 @@ std::vector<Choice> forced_choices(const Request& request, std::string_view forc
   const std::size_t colon = forced.find(':');
   const Algorithm& algorithm = find_algorithm(forced.substr(0, colon));
   std::vector<Choice> choices;
-  if (const std::string why = collect(algorithm, request, forced, choices); !why.empty()) {
+  if (const std::string why = collect(algorithm, request, choices); !why.empty()) {
     throw Error(ErrorCode::kUnsupported,
                 fmt::format("algorithm {} can't run this convolution: {}", algorithm.name, why));
   }
@@ -130,7 +127,7 @@ Request make_request(const Problem& validated, const DeviceInfo& device,
 std::vector<Choice> rank_choices(const Request& request, std::string_view forced) {
   std::vector<Choice> choices;
   if (forced.empty()) {
-    for (const Algorithm* algorithm : kAlgorithms) collect(*algorithm, request, {}, choices);
+    for (const Algorithm* algorithm : kAlgorithms) collect(*algorithm, request, choices);
   } else {
     choices = forced_choices(request, forced);
   }
@@ -180,7 +177,7 @@ std::vector<AlgorithmInfo> list_algorithms(const Problem& problem, const DeviceI
   infos.reserve(kAlgorithms.size());
   for (const Algorithm* algorithm : kAlgorithms) {
     infos.push_back(
-        {std::string(algorithm->name), collect(*algorithm, request, options.algorithm, choices)});
+        {std::string(algorithm->name), collect(*algorithm, request, choices)});
   }
   return infos;
 }

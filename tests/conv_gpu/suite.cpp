@@ -68,26 +68,10 @@ tools::HostData make_data(const Case& test, std::uint64_t seed) {
   return data;
 }
 
-// Experimental algorithms' too.
-std::vector<conv::Candidate> rank_all(const Case& test, const DeviceInfo& device) {
-  const conv::Problem& problem = test.planned ? *test.planned : test.call.problem;
-  std::vector<conv::Candidate> ranked = conv::rank(problem, device, test.options);
-  for (const conv::AlgorithmInfo& info : conv::list_algorithms(problem, device, test.options)) {
-    if (info.refusal != conv::kOnlyByName) continue;
-    try {
-      std::ranges::move(conv::rank(problem, device, tools::forcing(test.options, info.name)),
-                        std::back_inserter(ranked));
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::kUnsupported) throw;  // otherwise none of its tiles fits
-    }
-  }
-  std::ranges::stable_sort(ranked, {}, &conv::Candidate::estimated_us);
-  return ranked;
-}
-
 // For each algorithm that is to run, its first candidate or one at random.
 std::vector<conv::Candidate> choose(const Case& test, const DeviceInfo& device, Coverage coverage) {
-  const std::vector<conv::Candidate> ranked = rank_all(test, device);
+  const std::vector<conv::Candidate> ranked =
+      conv::rank(test.planned ? *test.planned : test.call.problem, device, test.options);
   if (ranked.empty()) throw std::runtime_error("no algorithm serves the problem");
   const std::string_view only = text_setting("KILN_TEST_ALGORITHM");
   std::vector<std::vector<conv::Candidate>> algorithms;  // the fastest first

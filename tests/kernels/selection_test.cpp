@@ -23,18 +23,6 @@ std::string best(const Problem& problem, std::string_view device) {
   return rank(problem, DeviceInfo::named(device)).front().algorithm;
 }
 
-// Experimental algorithms' too.
-std::vector<Choice> every_choice(const Request& request) {
-  std::vector<Choice> choices = rank_choices(request);
-  for (const Algorithm* algorithm : kAlgorithms) {
-    if (!algorithm->experimental || request.second || !algorithm->refusal(request).empty())
-      continue;
-    for (Variant& variant : algorithm->variants(request))
-      choices.push_back({algorithm, std::move(variant)});
-  }
-  return choices;
-}
-
 Layer line(std::int64_t taps) {
   return {.type = DataType::kF32,
           .x = {1, 1, 1 << 22},
@@ -186,7 +174,7 @@ TEST(Selection, EveryCandidateFitsItsDeviceAndItsWorkspace) {
             make_request(validated(problem), DeviceInfo::named(name),
                          {.workspace_limit = limit, .runtime_shapes = limit == 0});
         std::set<std::string> names;
-        for (const Choice& choice : every_choice(request)) {
+        for (const Choice& choice : rank_choices(request)) {
           SCOPED_TRACE(describe(validated(problem)) + " as " + choice.name() + " on " + name);
           EXPECT_TRUE(names.insert(choice.name()).second);
           const std::optional<Steps> steps = choice.build(request);
@@ -297,7 +285,7 @@ void expect_one_kernel_for_all_sizes(Layer layer) {
   const std::int64_t channels = layer.x[1];
   const Request planned = request_for({8, channels, 28, 20});
   const Request other = request_for({1, channels, 201, 77});
-  for (const Choice& choice : every_choice(planned)) {
+  for (const Choice& choice : rank_choices(planned)) {
     const Steps first = choice.build(planned).value(), second = choice.build(other).value();
     ASSERT_EQ(first.size(), second.size()) << choice.name();
     for (std::size_t i = 0; i < first.size(); ++i)
@@ -311,14 +299,6 @@ TEST(Selection, RunTimeShapesCompileNoSizeIn) {
     expect_one_kernel_for_all_sizes({.pass = pass});
     expect_one_kernel_for_all_sizes({.pass = pass, .layout = Layout::kChannelsFirst});
   }
-}
-
-TEST(Selection, AnExperimentalAlgorithmRunsOnlyWhenNamed) {
-  const Layer layer{.layout = Layout::kChannelsFirst};
-  EXPECT_EQ(refusal(layer, "h100", "planar"), kOnlyByName);
-  EXPECT_EQ(refusal(layer, "h100", "planar", {.algorithm = "planar"}), "");
-  for (const Candidate& candidate : rank(layer, DeviceInfo::named("h100")))
-    EXPECT_NE(candidate.algorithm, "planar");
 }
 
 TEST(Selection, SmallImagesShareTiles) {
