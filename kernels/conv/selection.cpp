@@ -24,7 +24,8 @@ const Algorithm& find_algorithm(std::string_view name) {
 }
 
 // Adds the algorithm's choices, or says why it has none.
-std::string collect(const Algorithm& algorithm, const Request& request, std::vector<Choice>& choices) {
+std::string collect(const Algorithm& algorithm, const Request& request,
+                    std::vector<Choice>& choices) {
   if (algorithm.serves == (request.second ? Serves::kSingles : Serves::kPairs)) {
     return request.second ? "doesn't fuse pairs" : "serves pairs";
   }
@@ -176,8 +177,7 @@ std::vector<AlgorithmInfo> list_algorithms(const Problem& problem, const DeviceI
   std::vector<Choice> choices;
   infos.reserve(kAlgorithms.size());
   for (const Algorithm* algorithm : kAlgorithms) {
-    infos.push_back(
-        {std::string(algorithm->name), collect(*algorithm, request, choices)});
+    infos.push_back({std::string(algorithm->name), collect(*algorithm, request, choices)});
   }
   return infos;
 }

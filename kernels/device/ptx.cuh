@@ -61,6 +61,12 @@ KILN_INLINE void copy_async(void* to, const void* from, bool valid) {
 #endif
 }
 
+// Reads the first `bytes` of a 16-byte vector, and writes zeros for the rest. Needs sm_80.
+KILN_INLINE void copy_part_async(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes));
+}
+
 KILN_INLINE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

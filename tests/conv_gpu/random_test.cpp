@@ -177,6 +177,32 @@ TEST(ConvSuite, SumsOf8192Ones) {
   run_suite(cases);
 }
 
+// Rows that start anywhere, runs of pixels in a thread, and a stride's two phases stored together.
+TEST(ConvSuite, PlanarAtEachAlignment) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(
+           "name,     n, c,  k,  input, filter, stride, pad, dtype, layout,         passes\n"
+           "odd,      3, 40, 24, 301,   5,      1,      2,   f16,   channels_first, fwd+dgrad\n"
+           "far,      2, 16, 40, 150,   3,      2,      11,  bf16,  channels_first, fwd+dgrad\n"
+           "short,    9, 36, 20, 5x7,   1,      1,      0,   tf32,  channels_first, fwd+dgrad\n"
+           "padded,   7, 20, 20, 21,    3,      1,      1,   tf32,  channels_first, fwd\n"
+           "runs,     3, 24, 40, 12x20, 1,      1,      0,   f16,   channels_first, fwd+dgrad\n"
+           "words,    3, 24, 40, 6x10,  1,      1,      0,   tf32,  channels_first, fwd\n"
+           "shifted,  2, 32, 24, 9x14,  3,      1,      1,   bf16,  channels_first, fwd\n"
+           "halves,   2, 24, 32, 9x24,  3,      2,      1,   f16,   channels_first, dgrad\n"
+           "unpadded, 2, 24, 16, 8x14,  4,      2,      0,   tf32,  channels_first, dgrad\n"
+           "skip,     2, 40, 24, 6x16,  1,      2,      0,   tf32,  channels_first, dgrad\n",
+           "planar")) {
+    for (int round = 0; round < 3; ++round) {
+      cases.push_back({.name = row.name + "-" + row.pass,
+                       .call = {row.problem},
+                       .seed = cases.size(),
+                       .algorithm = "planar"});
+    }
+  }
+  run_suite(cases);
+}
+
 // Four groups share each product, and the tiles of a larger image hang over this one's edges.
 TEST(ConvSuite, NarrowKeepsANanToItsGroupAndWindow) {
   const std::vector<tools::Workload> rows = tools::parse_table(

@@ -195,7 +195,6 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kDepthwise{
-    .name = "depthwise", .refusal = refusal, .variants = variants};
+const Algorithm kDepthwise{.name = "depthwise", .refusal = refusal, .variants = variants};
 
 }  // namespace kiln::conv

@@ -156,7 +156,7 @@ class Designer {
                                    [&](int thread) { return first_source(thread); });
     const auto own = [&](int thread) { return first_run(thread); };
     // Unrolled code that outgrows the nearest instruction cache is fetched more slowly.
-    const double fetch = 1 + std::max(cost_.instructions - 1700, 0) * 8e-5;
+    const double fetch = 1 + std::max(cost_.instructions - 1700, 0) * 2e-4;
     Work work = staged::load_work(c.source, threads(), bytes) +
                 Work{runs * (45 + passes * cost_.instructions * fetch) + threads(),
                      runs * passes * cost_.reads * source_read};

@@ -87,9 +87,7 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-const Algorithm kMatmul{.name = "matmul",
-                        .uses_tensor_cores = true,
-                        .refusal = refusal,
-                        .variants = variants};
+const Algorithm kMatmul{
+    .name = "matmul", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
 
 }  // namespace kiln::conv

@@ -26,9 +26,14 @@ struct Config {
   int patches = 2;
   int stages = 2;
   bool keeps_filter = false;  // it has a stage for every step, and is loaded once
-  // A store covers this many channels, or else this many pixels.
+  // A thread's positions come in runs of this many neighbours, which it may read as one vector.
+  int run = 1;
+  bool reads_runs = false;
+  // 2 if a thread sums both phases along W before it stores either, so that its outputs adjoin.
+  int phases_together = 1;
+  // A store covers this many channels, or this many pixels after a turn, or else a run.
   int channel_vector = 1;
-  int pixel_vector = 1;
+  int turned_vector = 1;
   int table_bytes = 0;
 
   [[nodiscard]] KILN_CONSTEXPR int threads() const { return (consumers + 1) * hopper::kWarpgroup; }
@@ -37,13 +42,17 @@ struct Config {
   }
   [[nodiscard]] KILN_CONSTEXPR int rows() const { return consumers * blocks * hopper::kBlockRows; }
   [[nodiscard]] KILN_CONSTEXPR int chunk() const { return chunk_bytes / element_bytes; }
+  // Which of the tile's positions is a thread's `row`th. It has two in each block.
+  [[nodiscard]] KILN_CONSTEXPR int position(int warp, int lane, int row) const {
+    return 16 * blocks * warp + (row / run * 8 + lane / 4) * run + row % run;
+  }
 
   [[nodiscard]] KILN_CONSTEXPR int stage_bytes() const {
     return round_up(columns * chunk_bytes, hopper::kTileAlignment);
   }
   [[nodiscard]] KILN_CONSTEXPR int patch_bytes() const { return patch.elements() * element_bytes; }
   [[nodiscard]] KILN_CONSTEXPR int turn_bytes() const {
-    return pixel_vector == 1 ? 0 : kTurnedSums / (16 * blocks) * (16 * blocks + 4) * 4;
+    return turned_vector == 1 ? 0 : kTurnedSums / (16 * blocks) * (16 * blocks + 4) * 4;
   }
   // The zeros and the barriers come first, and then the filter's stages.
   [[nodiscard]] KILN_CONSTEXPR int patch_offset() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "conv/planar/operand.cuh"
 #include "conv/planar/reduction.cuh"
 #include "conv/planar/store.cuh"
 #include "device/hopper/tma.cuh"
@@ -16,6 +17,7 @@ class Kernel {
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr Walks kWalks{Layer::kShape};
   static constexpr int kPhases = kWalks.phases();
+  static constexpr int kTogether = kConfig.phases_together;
   static constexpr int kConsumerWarps = 4 * kConfig.consumers;
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr int kColumnTiles = ceil_div(Layer::kShape.dest_channels(), +kConfig.columns);
@@ -25,7 +27,8 @@ class Kernel {
   static constexpr int kGroups = kConfig.chunk_bytes > kStepBytes ? 2 : 1;
   static constexpr int kGroupSteps = kConfig.chunk_bytes / kStepBytes / kGroups;
   using TileLines = Lines<kConfig.tile, kWalks>;
-  using Loader = PatchLoader<Layer, kConfig.patch, kLoaders>;
+  using Loader = Choose<kConfig.patch.ragged, RaggedLoader<Layer, kConfig.patch, kLoaders>,
+                        PatchLoader<Layer, kConfig.patch, kLoaders>>;
   using Patches = hopper::Ring<kConfig.patches, kConfig.patch_bytes()>;
   using Filters = hopper::Ring<kConfig.stages, kConfig.stage_bytes(), 1, kConfig.keeps_filter>;
   using Sums = hopper::Accumulators<kBlocks, kConfig.columns>;
@@ -78,9 +81,9 @@ class Kernel {
     __syncthreads();
   }
 
-  // Calls visit(lines, first_channel, reduction). A CTA takes all phases of a tile: they differ in
-  // length, and their interleaved stores then meet in the L2.
-  template <class Visit>
+  // Calls visit(lines, first_channel, phase) for every kStep'th phase. A CTA takes all phases of a
+  // tile: they differ in length, and their interleaved stores then meet in the L2.
+  template <int kStep = 1, class Visit>
   KILN_INLINE void for_each_tile(Visit visit) const {
     constexpr Tile kTile = kConfig.tile;
     const u32 items = count_tiles(shape_, kTile) * kColumnTiles;
@@ -88,20 +91,20 @@ class Kernel {
     for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
       const TileLines lines(shape_, item / kColumnTiles);
 #pragma unroll 1
-      for (int phase = 0; phase < kPhases; ++phase)
-        visit(lines, item % kColumnTiles * kConfig.columns, Reduction<Layer>(shape_, phase));
+      for (int phase = 0; phase < kPhases / kStep; ++phase)
+        visit(lines, item % kColumnTiles * kConfig.columns, phase * kStep);
     }
   }
 
   KILN_INLINE void load_patches() {
     const void* source = shape_.transposed() ? params_.common.y : params_.common.x;
-    for_each_tile([&](const TileLines& lines, int, const Reduction<Layer>& reduction) {
+    for_each_tile([&](const TileLines& lines, int, int phase) {
+      const Reduction<Layer> reduction(shape_, phase);
       if (reduction.is_empty()) return;
       reduction.for_each_patch([&](const PatchPlace& place, int) {
         patches_.wait_for_room();
-        Loader::load(shared_memory() + patches_.buffer(), source, shape_, lines, place,
-                     opaque(threadIdx.x) % hopper::kWarpgroup);
-        if constexpr (Loader::kAsync) {
+        if (Loader::load(shared_memory() + patches_.buffer(), source, shape_, lines, place,
+                         opaque(threadIdx.x) % hopper::kWarpgroup)) {
           patches_.full().arrive_after_copies();
         } else {
           patches_.full().arrive();
@@ -114,7 +117,8 @@ class Kernel {
   }
 
   KILN_INLINE void load_filters() {
-    for_each_tile([&](const TileLines&, int first_channel, const Reduction<Layer>& reduction) {
+    for_each_tile([&](const TileLines&, int first_channel, int phase) {
+      const Reduction<Layer> reduction(shape_, phase);
       if (reduction.is_empty() || filters_.is_filled()) return;
       reduction.for_each_patch([&](const PatchPlace& place, int outer_tap) {
         reduction.for_each_stage(place, outer_tap, [&](const Stage& stage) {
@@ -128,30 +132,26 @@ class Kernel {
   }
 
   KILN_INLINE void consume(int warp) {
-    Sums sums;
-    for_each_tile(
-        [&](const TileLines& lines, int first_channel, const Reduction<Layer>& reduction) {
-          if constexpr (kPhases > 1) hopper::clear(sums);
-          if (!reduction.is_empty()) multiply(sums, lines, reduction, warp);
-          const WarpStore<Layer> store(params_.common, shape_, warp);
-          store(sums, first_channel,
-                [&](int index) { return locate(lines, reduction.phases(), index); });
-        });
+    Sums sums[kTogether];  // in the order of their pixels
+    for_each_tile<kTogether>([&](const TileLines& lines, int first_channel, int phase) {
+      constexpr int kLeftmost = Layer::kShape.axes[0].pad % kTogether;
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const Reduction<Layer> reduction(shape_, phase + i);
+        Sums& own = sums[(i + kLeftmost) % kTogether];
+        if constexpr (kPhases > 1) hopper::clear(own);
+        if (!reduction.is_empty()) multiply(own, lines, reduction, warp);
+      }
+      const Reduction<Layer> leftmost(shape_, phase + kLeftmost);
+      const WarpStore<Layer> store(params_.common, shape_, warp);
+      store(sums, first_channel,
+            [&](int index) { return locate(lines, leftmost.phases(), index); });
+    });
   }
 
   KILN_INLINE void multiply(Sums& sums, const TileLines& lines, const Reduction<Layer>& reduction,
                             int warp) {
-    constexpr Patch kPatch = kConfig.patch;
-    constexpr int kLast = kConfig.tile.positions() - 1;
-    const int lane = opaque(lane_index());
-    const int own_planes = kConfig.folded ? 0 : kPatch.offset(Picker<T>::slot(lane, 0), 0, 0);
-    int rows[kBlocks][2];
-#pragma unroll
-    for (int i = 0; i < 2 * kBlocks; ++i) {
-      const int index = smaller(16 * kBlocks * warp + 8 * i + lane / 4, kLast);
-      rows[i / 2][i % 2] = (lines.corner(kPatch, index) + own_planes) * kConfig.element_bytes;
-    }
-
+    const Operand<Layer> operand(shape_, lines, warp);
     hopper::Barrier previous{};
     bool started = false;
     reduction.for_each_patch([&](const PatchPlace& place, int outer_tap) {
@@ -159,7 +159,7 @@ class Kernel {
       reduction.for_each_stage(place, outer_tap, [&](const Stage& stage) {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
-          start_group(sums, rows, stage, group, started || group > 0);
+          start_group(sums, operand, stage, group, started || group > 0);
           hopper::wait_products<kGroups - 1>();
           if (group == 0 && started) Filters::release(previous);
         }
@@ -176,29 +176,12 @@ class Kernel {
     Filters::release(previous);
   }
 
-  KILN_INLINE void start_group(Sums& sums, const int (&rows)[kBlocks][2], const Stage& stage,
+  KILN_INLINE void start_group(Sums& sums, const Operand<Layer>& operand, const Stage& stage,
                                int group, bool accumulate) const {
-    constexpr int kSlots = Picker<T>::kSlots;
-    constexpr Patch kPatch = kConfig.patch;
     Vector<u32, 4> fragments[kGroupSteps][kBlocks];
 #pragma unroll
-    for (int i = 0; i < kGroupSteps; ++i) {
-      const int step = group * kGroupSteps + i;
-      typename Picker<T>::Offsets slots;
-      if constexpr (kConfig.folded) {
-        slots = Picker<T>::look_up(shared_memory() + kTableOffset + 4 * stage.slot, step);
-      } else {
-#pragma unroll
-        for (int j = 0; j < Picker<T>::kOwnSlots; ++j)
-          slots[j] =
-              kPatch.offset(step * kSlots + Picker<T>::slot(0, j), 0, 0) * kConfig.element_bytes;
-      }
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        fragments[i][block] = Picker<T>::template pick<kConfig.folded>(
-            rows[block], patches_.buffer() + stage.shift, slots);
-      }
-    }
+    for (int i = 0; i < kGroupSteps; ++i)
+      operand.read(fragments[i], patches_.buffer(), stage, group * kGroupSteps + i);
     if (group == 0) filters_.wait();
     hopper::start_products<T, hopper::OperandLayout::along_rows(kConfig.chunk_bytes)>(
         sums, fragments, filters_.buffer() + group * kGroupSteps * kStepBytes, accumulate);

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "conv/planar/filter.h"
 #include "conv/shared/hopper_cost.h"
@@ -55,21 +56,43 @@ Reduction reduction_of(const Shape& shape, const Config& config, const FilterMat
           shape.taps() * chunks};
 }
 
-// Turning sums in shared memory pays only where direct stores would cover under a sector.
-void choose_stores(Config& config, const Request& request) {
+// The most neighbouring pixels, up to 4, that one access to the output and to z can cover.
+int pixel_vector(const Request& request, i64 strip) {
   const Shape& shape = request.shape;
-  const device::Strides out = shape.dest_strides(), z = shape.extents.z_strides;
+  const auto vector_of = [&](const device::Strides& strides) {
+    return strides.spatial[0] == 1
+               ? planar::row_vector(request, strides, shape.dest_size(0), strip, 4)
+               : 1;
+  };
+  return std::min(vector_of(shape.dest_strides()), vector_of(shape.extents.z_strides));
+}
+
+bool can_join_phases(const Request& request) {
+  return device::walk_of(request.shape, 0).phases == 2 && output_vector(request) == 1 &&
+         pixel_vector(request, 0) > 1;
+}
+
+// Runs of pixels are stored as they lie in registers, but a warp then reads the patch with gaps.
+// Where those would cost bank conflicts, the sums are turned in shared memory instead.
+void choose_stores(Config& config, const Request& request) {
+  const device::Walk across = device::walk_of(request.shape, 0);
   config.channel_vector = output_vector(request);
   while (config.channel_vector > 2 && config.columns % (4 * config.channel_vector) != 0)
     config.channel_vector /= 2;
-  config.pixel_vector = 1;
-  if (config.channel_vector > 1 || out.spatial[0] != 1 || z.spatial[0] != 1) return;
-  if (shape.transposed() && shape.axes[0].stride > 1) return;
-  const auto vector_of = [&](const device::Strides& strides) {
-    return planar::row_vector(request, strides, shape.dest_size(0), config.tile.width, 4);
-  };
-  const int vector = std::min(vector_of(out), vector_of(z));
-  if (vector == 4 || config.element_bytes == 2) config.pixel_vector = vector;
+  config.run = config.turned_vector = 1;
+  config.reads_runs = false;
+  if (config.channel_vector > 1 || across.phases != config.phases_together) return;
+
+  const int vector = pixel_vector(request, config.tile.width * across.phases) / across.phases;
+  const planar::Patch& patch = config.patch;
+  if (vector > 1 && across.stride == 1 && !config.folded) {
+    const int aligned = across.reach > 0 || patch.ragged ? 1 : std::gcd(patch.vector, patch.lead);
+    config.reads_runs = aligned > 1;
+    config.run = config.reads_runs ? std::min({vector, aligned, 2 * config.blocks})
+                                   : 4 / config.element_bytes;
+  }
+  if (config.run == 1 && across.phases == 1 && (vector == 4 || config.element_bytes == 2))
+    config.turned_vector = vector;
 }
 
 // Shares out the memory: a filter that fits stays, and otherwise each ring gets what it needs to
@@ -111,13 +134,15 @@ bool fit(Config& config, const Request& request) {
   constexpr i64 kMostPatchBytes = 112 << 10;
   const Shape& shape = request.shape;
   if (!planar::is_countable(shape, config.tile)) return false;
+  if (config.phases_together > 1 && !can_join_phases(request)) return false;
   config.folded = folds(shape);
-  choose_stores(config, request);
   config.patch =
       planar::make_patch(request, shape, config.tile,
                          {.channels = config.folded ? shape.source_channels() : config.chunk(),
                           .threads = kLoaders,
-                          .skew = 8 * config.element_bytes});
+                          .skew = 8 * config.element_bytes,
+                          .takes_ragged = !config.folded});
+  choose_stores(config, request);
   const planar::Patch& patch = config.patch;
   if (i64{patch.rows} * patch.pitch * patch.planes * config.element_bytes > kMostPatchBytes)
     return false;
@@ -144,7 +169,8 @@ double estimate_us(const Request& request, const Config& config) {
   const double products =
       stages * config.consumers * config.blocks * config.chunk_bytes / kStepBytes;
   const int conflicts = std::min(device::walk_of(shape, 0).stride * config.element_bytes / 4, 4);
-  const double picks = 64.0 / config.element_bytes * std::max(conflicts, 1);
+  const double picks =
+      64.0 / (config.reads_runs ? 4 : config.element_bytes) * std::max(conflicts, 1);
   const double filter_bytes =
       stages * config.columns * config.chunk_bytes / (config.keeps_filter ? rounds : 1);
   // Each group of products leaves its consumer idle for a moment, which the others can fill.
@@ -153,9 +179,13 @@ double estimate_us(const Request& request, const Config& config) {
       {products * config.columns / 2, alone,
        products * (picks + config.columns / 4.0) + patches * patch.wavefronts + filter_bytes / 128,
        (patches * patch.bytes + filter_bytes) * busy / kL2Bytes, patches * patch.latency});
-  const int run = std::max(config.channel_vector, config.pixel_vector);
+  const int run =
+      std::max({config.channel_vector, config.turned_vector, config.run * config.phases_together});
   const double end = 300 + static_cast<double>(count_phases(shape)) * config.rows() *
-                               config.columns / (run == 1 ? 8 : 12);
+                               config.columns /
+                               (run > 1                                ? 12
+                                : device::walk_of(shape, 0).phases > 1 ? 4
+                                                                       : 8);
   return kStartUs + filter.estimated_us() +
          overlapped<2>(
              {rounds * (loop + end) / kClocksPerUs, request.bytes_moved() / kDramBytesPerUs});
@@ -166,10 +196,11 @@ std::string initialiser(const Config& c) {
       "{{.tile = {},\n      .patch = {},\n      .element_bytes = {}, .consumers = {}, .blocks = "
       "{}, "
       ".columns = {}, .chunk_bytes = {},\n      .folded = {}, .patches = {}, .stages = {}, "
-      ".keeps_filter = {},\n      .channel_vector = {}, .pixel_vector = {}, .table_bytes = {}}}",
+      ".keeps_filter = {},\n      .run = {}, .reads_runs = {}, .phases_together = {},\n      "
+      ".channel_vector = {}, .turned_vector = {}, .table_bytes = {}}}",
       planar::initialiser(c.tile), planar::initialiser(c.patch), c.element_bytes, c.consumers,
-      c.blocks, c.columns, c.chunk_bytes, c.folded, c.patches, c.stages, c.keeps_filter,
-      c.channel_vector, c.pixel_vector, c.table_bytes);
+      c.blocks, c.columns, c.chunk_bytes, c.folded, c.patches, c.stages, c.keeps_filter, c.run,
+      c.reads_runs, c.phases_together, c.channel_vector, c.turned_vector, c.table_bytes);
 }
 
 std::optional<Steps> build(Config config, const Request& original) {
@@ -203,8 +234,10 @@ std::vector<int> columns_for(const Request& request, const Config& config) {
   // ptxas wants one instruction's accumulators to fit the registers that the kernel starts with.
   const int at_start = std::min(255, 512 / (config.consumers + 1) / 8 * 8);
   const int spare = 24 * config.blocks + (request.runtime_shapes ? 56 : 32);
-  const int most = std::min({kMaxColumns, 2 * (config.consumer_registers() - spare) / config.blocks,
-                             2 * (at_start - 40)});
+  const int most = std::min(
+      {kMaxColumns,
+       2 * (config.consumer_registers() - spare) / (config.blocks * config.phases_together),
+       2 * (at_start - 40)});
   const int channels = request.shape.dest_channels();
   const int grain = channels < 32 ? 8 : request.shape.dest_strides().channel == 1 ? 32 : 16;
   std::vector<int> all;
@@ -219,8 +252,10 @@ std::vector<Variant> variants(const Request& original) {
   const Request request = planar::flattened(original);
   hopper::Finalists<Config> finalists;
   for (const auto& [consumers, blocks] : {std::pair{1, 1}, {2, 1}, {3, 1}, {2, 2}, {3, 2}}) {
-    Config config{
-        .element_bytes = request.element_bytes(), .consumers = consumers, .blocks = blocks};
+    Config config{.element_bytes = request.element_bytes(),
+                  .consumers = consumers,
+                  .blocks = blocks,
+                  .phases_together = can_join_phases(request) ? 2 : 1};
     const std::vector<planar::Tile> tiles =
         planar::best_tiles(request, config.rows(), config.rows());
     for (const int columns : columns_for(request, config)) {
@@ -247,9 +282,7 @@ std::vector<Variant> variants(const Request& original) {
 
 }  // namespace
 
-const Algorithm kPlanar{.name = "planar",
-                        .uses_tensor_cores = true,
-                        .refusal = refusal,
-                        .variants = variants};
+const Algorithm kPlanar{
+    .name = "planar", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
 
 }  // namespace kiln::conv

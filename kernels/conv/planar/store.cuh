@@ -8,13 +8,14 @@
 
 namespace kiln::device::planar {
 
-// One warp's way from accumulators to global memory. It holds 16 consecutive positions of each
+// One warp's way from accumulators to global memory. It holds 16 consecutive positions for each
 // block, and waits for no other warp.
 template <class Layer>
 class WarpStore {
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr int kColumns = kConfig.columns;
   static constexpr int kRows = 16 * kConfig.blocks;
+  static constexpr int kPhases = kConfig.phases_together;
   static constexpr int kChannels = Layer::kShape.dest_channels();
   using Out = typename Layer::Out;
   using Sums = hopper::Accumulators<kConfig.blocks, kColumns>;
@@ -27,12 +28,12 @@ class WarpStore {
         z_stride_(afresh(shape.extents.z_strides.channel)),
         warp_(warp) {}
 
-  // locate(index) gives the Spot of one of the tile's positions.
+  // locate(index) gives the Spot of one of the tile's positions, in the first of the phases.
   template <class Locate>
-  KILN_INLINE void operator()(const Sums& sums, int first_channel, Locate locate) const {
+  KILN_INLINE void operator()(const Sums (&sums)[kPhases], int first_channel, Locate locate) const {
     const int lane = opaque(lane_index());
-    if constexpr (kConfig.pixel_vector > 1) {
-      store_turned(sums, first_channel, lane, locate);
+    if constexpr (kConfig.turned_vector > 1) {
+      store_turned(sums[0], first_channel, lane, locate);
     } else {
       store_directly(sums, first_channel, lane, locate);
     }
@@ -88,36 +89,41 @@ class WarpStore {
     }
   }
 
+  // A vector is neighbouring channels of a pixel, or neighbouring pixels of a channel.
   template <class Locate>
-  KILN_INLINE void store_directly(const Sums& sums, int first_channel, int lane,
+  KILN_INLINE void store_directly(const Sums (&sums)[kPhases], int first_channel, int lane,
                                   Locate locate) const {
-    constexpr int kVector = kConfig.channel_vector, kOwnRows = kRows / 8;
-    constexpr int kTogether = kColumns % 32 == 0 ? 8 : kColumns % 16 == 0 ? 4 : 2;
-    const int own_channel = first_channel + lane % 4 * larger(+kVector, 2);
+    constexpr Config config = kConfig;
+    constexpr int kAlong = kConfig.channel_vector, kPixels = kConfig.run * kPhases;
+    constexpr int kRuns = kRows / 8 / kConfig.run;
+    constexpr int kTogether = kColumns % 32 == 0 && kPhases == 1 ? 8 : kColumns % 16 == 0 ? 4 : 2;
+    static_assert(kAlong == 1 || kPixels == 1);
+    const int own_channel = first_channel + lane % 4 * larger(+kAlong, 2);
     // Of the lane's `own`th column, counted from own_channel.
     const auto channel_of = [](int own) {
-      return channel_of_column(own / 2 * 8 + own % 2, kVector);
+      return channel_of_column(own / 2 * 8 + own % 2, kAlong);
     };
-    Target targets[kOwnRows];
+    Target targets[kRuns];
 #pragma unroll
-    for (int row = 0; row < kOwnRows; ++row)
-      targets[row] = target_of(locate(warp_ * kRows + 8 * row + lane / 4), own_channel);
+    for (int run = 0; run < kRuns; ++run)
+      targets[run] = target_of(locate(config.position(warp_, lane, run * config.run)), own_channel);
 
 #pragma unroll
     for (int first = 0; first < kColumns / 4; first += kTogether) {
-      Vector<float, kVector> values[kTogether / kVector * kOwnRows];
+      Vector<float, kAlong * kPixels> values[kTogether / kAlong * kRuns];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         const int own = first + i;
         const auto terms = terms_of(own_channel + channel_of(own));
 #pragma unroll
-        for (int row = 0; row < kOwnRows; ++row) {
-          values[i / kVector * kOwnRows + row][i % kVector] =
-              terms(sums[row / 2][own / 2 * 4 + row % 2 * 2 + own % 2]);
+        for (int pixel = 0; pixel < kRuns * kPixels; ++pixel) {
+          const int row = pixel / kPhases;
+          values[i / kAlong * kRuns + pixel / kPixels][i % kAlong + pixel % kPixels] =
+              terms(sums[pixel % kPhases][row / 2][own / 2 * 4 + row % 2 * 2 + own % 2]);
         }
       }
       finish(values, [&](int i) {
-        return after(targets[i % kOwnRows], channel_of(first + i / kOwnRows * kVector));
+        return after(targets[i % kRuns], channel_of(first + i / kRuns * kAlong));
       });
     }
   }
@@ -126,7 +132,7 @@ class WarpStore {
   template <class Locate>
   KILN_INLINE void store_turned(const Sums& sums, int first_channel, int lane,
                                 Locate locate) const {
-    constexpr int kVector = kConfig.pixel_vector, kPiece = kTurnedSums / kRows;
+    constexpr int kVector = kConfig.turned_vector, kPiece = kTurnedSums / kRows;
     constexpr int kAcross = kRows / kVector, kPerPass = 32 / kAcross;
     // Long activations stay in a loop.
     constexpr int kTogether =

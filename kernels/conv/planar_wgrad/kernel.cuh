@@ -82,7 +82,8 @@ class Kernel {
                         step * Picker::kSlots);
 #pragma unroll
       for (int i = 0; i < kRowBlocks; ++i) {
-        const Vector<u32, 4> x = Picker::template pick<true>(rows_[i], 0, slots);
+        const Vector<u32, 4> x = Picker::template pick<true>(
+            [&](int row, int index) { return rows_[i][row] + slots[index]; });
 #pragma unroll
         for (int j = 0; j < 2 * kColumnBlocks; ++j)
           multiply_add<T>(sums_[i][j], x, dy[j / 2][j % 2 * 2], dy[j / 2][j % 2 * 2 + 1]);

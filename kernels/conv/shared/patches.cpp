@@ -49,6 +49,21 @@ Patch outline(const Request& request, const Shape& shape, const Tile& tile) {
   return patch;
 }
 
+// Long 1-D rows that allow only short vectors come faster in the whole ones that cover them.
+Patch made_ragged(Patch patch, const Request& request, const Shape& shape, const Tile& tile) {
+  const int vector = kVectorBytes / request.element_bytes();
+  const Walk across = walk_of(shape, 0);
+  const int pixels = (tile.width - 1) * across.stride + across.reach + 1;
+  if (shape.rank != 1 || !request.aligned || 2 * patch.vector >= vector || pixels < 2 * vector)
+    return patch;
+  const int row_vectors = ceil_div(vector - 1 + pixels, vector);
+  return {.rows = patch.rows,
+          .row_vectors = row_vectors,
+          .vector = vector,
+          .pitch = row_vectors * vector,
+          .ragged = true};
+}
+
 // Fewest turns for the busiest thread. Finding a vector costs as much as many copies of it.
 int choose_lanes(const Patch& patch, int threads) {
   constexpr int kCopiesPerFind = 16;
@@ -189,6 +204,7 @@ std::vector<Tile> best_tiles(const Request& request, int capacity, int grain) {
 Patch make_patch(const Request& request, const Shape& shape, const Tile& tile,
                  const PatchUse& use) {
   Patch patch = outline(request, shape, tile);
+  if (use.takes_ragged) patch = made_ragged(patch, request, shape, tile);
   // Lanes that run on into the next line then keep to the banks that they would have had.
   const int period = use.skew / request.element_bytes();
   const int line = tile.width * walk_of(shape, 0).stride * patch.packed;
@@ -227,8 +243,9 @@ std::string initialiser(const Tile& tile) {
 std::string initialiser(const Patch& p) {
   return fmt::format(
       "{{.planes = {}, .packed = {}, .rows = {}, .row_vectors = {}, .vector = {}, .lead = {},\n"
-      "      .pitch = {}, .plane_pitch = {}, .lanes = {}}}",
-      p.planes, p.packed, p.rows, p.row_vectors, p.vector, p.lead, p.pitch, p.plane_pitch, p.lanes);
+      "      .pitch = {}, .plane_pitch = {}, .lanes = {}, .ragged = {}}}",
+      p.planes, p.packed, p.rows, p.row_vectors, p.vector, p.lead, p.pitch, p.plane_pitch, p.lanes,
+      p.ragged);
 }
 
 }  // namespace kiln::conv::planar

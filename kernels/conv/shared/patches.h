@@ -39,6 +39,7 @@ struct PatchUse {
   int threads;
   // Lanes read planes that start an odd multiple of this many bytes apart.
   int skew;
+  bool takes_ragged = false;
 };
 
 // Of the source of `shape`, which may stand for another of the request's tensors.

@@ -22,16 +22,16 @@ class PatchLoader {
   static constexpr int kGroups = kThreads / kPatch.lanes;
   static constexpr int kOwnPlanes = ceil_div(+kPatch.planes, +kGroups);
   static constexpr int kInFlight = 16;
-
- public:
   // cp.async moves no less than 4 bytes. Single 16-bit elements go through registers.
   static constexpr bool kAsync = kPatch.vector * sizeof(T) >= 4;
 
+ public:
+  // Returns whether the thread's copies are still on their way.
   template <class Lines>
-  static KILN_INLINE void load(char* to, const void* source, const Shape& shape, const Lines& lines,
+  static KILN_INLINE bool load(char* to, const void* source, const Shape& shape, const Lines& lines,
                                const PatchPlace& place, u32 thread) {
     const int group = thread / kPatch.lanes;
-    if (group >= kGroups) return;
+    if (group >= kGroups) return kAsync;
     const i64 plane_stride = shape.source_strides().channel;
     const T* from = static_cast<const T*>(source) + (place.channel + group) * plane_stride;
     T* patch = reinterpret_cast<T*>(to) + group * kPatch.plane_pitch;
@@ -61,6 +61,7 @@ class PatchLoader {
         run<kBatch * kRound>(copy_of);
       }
     }
+    return kAsync;
   }
 
  private:

@@ -29,7 +29,8 @@ struct Patch {
   int lead = 0;  // of each row, loaded only because vectors are aligned
   int pitch = 1;
   int plane_pitch = 1;
-  int lanes = 1;  // threads that share a plane's vectors; the others take other planes
+  int lanes = 1;        // threads that share a plane's vectors; the others take other planes
+  bool ragged = false;  // each row starts up to a vector late: see RaggedLoader
 
   [[nodiscard]] KILN_CONSTEXPR int channels() const { return planes * packed; }
   [[nodiscard]] KILN_CONSTEXPR int elements() const { return planes * plane_pitch; }

@@ -13,13 +13,13 @@ template <class T>
 struct Picker {
   static constexpr int kSlots = kStepBytes / sizeof(T);  // in a step of the reduction
   static constexpr int kOwnSlots = kSlots / 4;
+  static constexpr int kPerWord = kOwnSlots / 2;
   // As a slot's offset, gives zeros in every row.
   static constexpr int kNowhere = -(1 << 24);
   using Offsets = Vector<int, kOwnSlots>;
 
   // The lane's `index`th slot.
   static KILN_INLINE int slot(int lane, int index) {
-    constexpr int kPerWord = kOwnSlots / 2;
     return index / kPerWord * (kSlots / 2) + lane % 4 * kPerWord + index % kPerWord;
   }
 
@@ -35,13 +35,14 @@ struct Picker {
     if (threadIdx.x < kZeroBytes / 4) reinterpret_cast<u32*>(shared_memory())[threadIdx.x] = 0;
   }
 
-  // `rows` are the lane's two, in bytes from the start of shared memory.
-  template <bool kMayBeNowhere>
-  static KILN_INLINE Vector<u32, 4> pick(const int (&rows)[2], int shift, const Offsets& slots) {
+  // at(row, index) is where one of the lane's two rows meets one of its slots, in bytes from the
+  // start of shared memory.
+  template <bool kMayBeNowhere, class At>
+  static KILN_INLINE Vector<u32, 4> pick(At at) {
     const auto read = [&](int row, int index) {
-      const int at = rows[row] + (shift + slots[index]);
-      const char* element = shared_memory() + (kMayBeNowhere ? max(at, 0) : at);
-      return *reinterpret_cast<const Choose<sizeof(T) == 2, unsigned short, u32>*>(element);
+      const int offset = kMayBeNowhere ? max(at(row, index), 0) : at(row, index);
+      return *reinterpret_cast<const Choose<sizeof(T) == 2, unsigned short, u32>*>(shared_memory() +
+                                                                                   offset);
     };
     Vector<u32, 4> fragment;
 #pragma unroll
@@ -53,6 +54,27 @@ struct Picker {
       }
     }
     return fragment;
+  }
+
+  // For a lane whose rows are kRun aligned neighbours, from at(index) on. Each two make a fragment.
+  template <int kRun, class At>
+  static KILN_INLINE void pick_run(Vector<u32, 4>* fragments, At at) {
+    using Run = Vector<u32, kRun / kPerWord>;
+    Run runs[kOwnSlots];
+#pragma unroll
+    for (int i = 0; i < kOwnSlots; ++i)
+      runs[i] = *reinterpret_cast<const Run*>(shared_memory() + at(i));
+#pragma unroll
+    for (int i = 0; i < 2 * kRun; ++i) {
+      const int row = i / 2, half = i % 2;
+      u32& word = fragments[row / 2][2 * half + row % 2];
+      if constexpr (sizeof(T) == 2) {
+        word = __byte_perm(runs[2 * half][row / 2], runs[2 * half + 1][row / 2],
+                           row % 2 ? 0x7632 : 0x5410);
+      } else {
+        word = round_to_even_tf32(runs[half][row]);
+      }
+    }
   }
 };
 
