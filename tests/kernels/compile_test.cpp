@@ -87,6 +87,11 @@ TEST(Compile, Planar) {
                    .w = {64, 3, 7, 7},
                    .window = {.stride = {2}, .pad_low = {3}},
                    .epilogue = kBiasRelu};
+  const Layer ragged{.x = {4, 96, 3001},
+                     .w = {128, 96, 5},
+                     .window = {.pad_low = {2}},
+                     .layout = Layout::kChannelsFirst};
+  const Layer pointwise{.w = {256, 128, 1, 1}, .window = {}, .layout = Layout::kChannelsFirst};
   Layer strided = kTf32Data, filter = kChannelsFirst, stem_filter = stem;
   strided.layout = Layout::kChannelsFirst;
   strided.window.stride = {2};
@@ -95,6 +100,9 @@ TEST(Compile, Planar) {
   expect_clean("h100", {{kChannelsFirst, "planar", "wg2"},
                         {stem, "planar"},
                         {strided, "planar"},
+                        {ragged, "planar"},
+                        {ragged, "planar", "", true},
+                        {pointwise, "planar"},
                         {kChannelsFirst, "planar", "", true},
                         {filter, "planar_wgrad", "", true}});
   expect_clean("sm_80", {{stem_filter, "planar_wgrad"}});

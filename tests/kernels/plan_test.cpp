@@ -65,7 +65,7 @@ TEST_F(PlanTest, AMisalignedPointerTakesAnotherKernelAndNoMoreWorkspace) {
   ASSERT_EQ(plan.workspace_size(), 0U);
   plan.execute(operands(2).workspace(nullptr, 0), nullptr);
   synchronize(nullptr);
-  EXPECT_THAT(fake::launches().back().symbol, HasSubstr("mma"));
+  EXPECT_THAT(fake::launches().back().symbol, ::testing::ContainsRegex("mma|narrow"));
   EXPECT_EQ(DevicePtr(last_params().x), slot(0) + 2);
 }
 

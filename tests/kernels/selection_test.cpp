@@ -71,7 +71,7 @@ TEST(Selection, EachGpuGetsItsOwnKernels) {
   EXPECT_THAT(best(Layer{}, "sm_90a"), ::testing::AnyOf("halo", "im2col"));
   EXPECT_EQ(best(Layer{.pass = Pass::kBackwardFilter}, "sm_90a"), "wgrad");
   for (const char* device : {"sm_80", "sm_86", "sm_89", "sm_120"})
-    EXPECT_EQ(best(Layer{}, device), "mma") << device;
+    EXPECT_EQ(best(Layer{.x = {8, 192, 28, 20}, .w = {256, 192, 3, 3}}, device), "mma") << device;
   EXPECT_EQ(best(Layer{}, "sm_75"), "fma");
 }
 

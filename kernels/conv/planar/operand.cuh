@@ -61,13 +61,15 @@ class Operand {
   static KILN_INLINE Offsets slots_of(const Stage& stage, int step) {
     constexpr Config config = kConfig;
     constexpr int kTableOffset = config.table_offset();
-    if constexpr (config.folded)
-      return Picker<T>::look_up(shared_memory() + kTableOffset + 4 * stage.slot, step);
     Offsets slots;
+    if constexpr (config.folded) {
+      slots = Picker<T>::look_up(shared_memory() + kTableOffset + 4 * stage.slot, step);
+    } else {
 #pragma unroll
-    for (int i = 0; i < Picker<T>::kOwnSlots; ++i) {
-      slots[i] = config.patch.offset(step * Picker<T>::kSlots + Picker<T>::slot(0, i), 0, 0) *
-                 config.element_bytes;
+      for (int i = 0; i < Picker<T>::kOwnSlots; ++i) {
+        slots[i] = config.patch.offset(step * Picker<T>::kSlots + Picker<T>::slot(0, i), 0, 0) *
+                   config.element_bytes;
+      }
     }
     return slots;
   }
