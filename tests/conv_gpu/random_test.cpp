@@ -186,6 +186,8 @@ TEST(ConvSuite, PlanarAtEachAlignment) {
            "far,      2, 16, 40, 150,   3,      2,      11,  bf16,  channels_first, fwd+dgrad\n"
            "short,    9, 36, 20, 5x7,   1,      1,      0,   tf32,  channels_first, fwd+dgrad\n"
            "padded,   7, 20, 20, 21,    3,      1,      1,   tf32,  channels_first, fwd\n"
+           "image,    3, 24, 24, 9x13,  3,      1,      1,   f16,   channels_first, fwd+dgrad\n"
+           "volume,   2, 16, 16, 5x7x19, 3,     2,      2,   bf16,  channels_first, fwd+dgrad\n"
            "runs,     3, 24, 40, 12x20, 1,      1,      0,   f16,   channels_first, fwd+dgrad\n"
            "words,    3, 24, 40, 6x10,  1,      1,      0,   tf32,  channels_first, fwd\n"
            "shifted,  2, 32, 24, 9x14,  3,      1,      1,   bf16,  channels_first, fwd\n"

@@ -40,6 +40,13 @@ def seconds(call: Callable[[], object], repeats: int = 1) -> tuple[float, float]
     return (time.perf_counter() - start) / repeats, (queued - start) / repeats
 
 
+def kernel_seconds(call: Callable[[], object]) -> float:
+    """The sum of the kernels' own times, which a slow host doesn't add to."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(call)
+    return float(sum(event.self_device_time_total for event in profile.key_averages())) / 1e6
+
+
 def time_first_pass(batch: int, size: int) -> dict[str, float]:
     stock = support.random_model("resnet50").eval()
     model, x = support.on_kiln(stock), support.images(batch, size)
@@ -124,10 +131,11 @@ def training(name: str, target: float, options: argparse.Namespace) -> bool:
         for side, step in enumerate(steps):
             host[side].append(seconds(step)[1])
             times[side].append(seconds(step, STEPS)[0])
-    print(
-        f"      first step: stock {first[0]:.1f} s, Kiln {first[1]:.1f} s; host time for a step: "
-        f"stock {min(host[0]) * 1e3:.1f} ms, Kiln {min(host[1]) * 1e3:.1f} ms"
-    )
+    for side, label in enumerate(("stock", "Kiln")):
+        print(
+            f"      {label:5} first step {first[side]:.1f} s; later, {min(host[side]) * 1e3:.1f} ms "
+            f"on the host and {kernel_seconds(steps[side]) * 1e3:.1f} ms in kernels"
+        )
     return compare(f"{name}'s training step at batch {options.batch}", *times, target)
 
 

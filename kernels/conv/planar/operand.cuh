@@ -12,12 +12,11 @@ class Operand {
   using Offsets = typename Picker<T>::Offsets;
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr int kBlocks = kConfig.blocks, kRun = kConfig.run;
-  // The planes that share a word of a fragment differ in their misalignment.
-  static constexpr int kKinds = kConfig.patch.ragged ? Picker<T>::kPerWord : 1;
+  using Ragged = RaggedLoader<Layer, kConfig.patch, kLoaders>;
 
  public:
   template <class Lines>
-  KILN_INLINE Operand(const Shape& shape, const Lines& lines, int warp) {
+  KILN_INLINE Operand(const Shape& shape, const Lines& lines, int warp) : shape_(shape) {
     constexpr Config config = kConfig;
     constexpr int kLastRun = config.tile.positions() - kRun;
     const int lane = opaque(lane_index());
@@ -25,15 +24,11 @@ class Operand {
 #pragma unroll
     for (int run = 0; run < 2 * kBlocks / kRun; ++run) {
       const u32 index = smaller(config.position(warp, lane, run * kRun), kLastRun);
-#pragma unroll
-      for (int kind = 0; kind < kKinds; ++kind) {
-        int element = lines.corner(config.patch, index) + config.patch.offset(plane, 0, 0);
-        if constexpr (config.patch.ragged) {
-          element += RaggedLoader<Layer, kConfig.patch, kLoaders>::misalignment(
-              shape, lines.row_start(index / config.tile.width, 0, 0), plane + kind);
-        }
-        runs_[run][kind] = element * config.element_bytes;
-      }
+      runs_[run] = (lines.corner(config.patch, index) + config.patch.offset(plane, 0, 0)) *
+                   config.element_bytes;
+      if constexpr (config.patch.ragged)
+        misalignments_[run] =
+            Ragged::misalignment(shape, lines.row_start(lines.top_row(index), 0, 0), plane);
     }
   }
 
@@ -42,7 +37,7 @@ class Operand {
                         int step) const {
     const Offsets slots = slots_of(stage, step);
     const auto at = [&](int row, int index) {
-      return runs_[row / kRun][index % kKinds] +
+      return start_of(row / kRun, stage, index) +
              (patch + stage.shift + slots[index] + row % kRun * kConfig.element_bytes);
     };
 #pragma unroll
@@ -58,6 +53,17 @@ class Operand {
   }
 
  private:
+  KILN_INLINE int start_of(int run, const Stage& stage, int index) const {
+    if constexpr (kConfig.patch.ragged) {
+      // Only the planes that share a word of a fragment differ in their misalignment.
+      const u32 more = Ragged::misalignment(shape_, {0, {0, stage.down, stage.deep}},
+                                            index % Picker<T>::kPerWord);
+      return runs_[run] + (misalignments_[run] + more) % kConfig.patch.vector * sizeof(T);
+    } else {
+      return runs_[run];
+    }
+  }
+
   static KILN_INLINE Offsets slots_of(const Stage& stage, int step) {
     constexpr Config config = kConfig;
     constexpr int kTableOffset = config.table_offset();
@@ -74,7 +80,9 @@ class Operand {
     return slots;
   }
 
-  int runs_[2 * kBlocks / kRun][kKinds];  // in bytes; a run's pixels adjoin, as the stride is 1
+  const Shape& shape_;
+  int runs_[2 * kBlocks / kRun];  // in bytes; a run's pixels adjoin, as the stride is 1
+  u32 misalignments_[2 * kBlocks / kRun];
 };
 
 }  // namespace kiln::device::planar

@@ -129,19 +129,21 @@ bool fit_rings(Config& config, const Request& request, const Reduction& steps) {
   return true;
 }
 
-// Completes a config that has its arrangement, tile, columns and chunk.
+// Completes a config that has its arrangement, tile, columns, chunk and kind of patch.
 bool fit(Config& config, const Request& request) {
   constexpr i64 kMostPatchBytes = 112 << 10;
   const Shape& shape = request.shape;
   if (!planar::is_countable(shape, config.tile)) return false;
   if (config.phases_together > 1 && !can_join_phases(request)) return false;
   config.folded = folds(shape);
+  if (config.patch.ragged && (config.folded || !planar::suits_ragged(request, config.tile)))
+    return false;
   config.patch =
       planar::make_patch(request, shape, config.tile,
                          {.channels = config.folded ? shape.source_channels() : config.chunk(),
                           .threads = kLoaders,
                           .skew = 8 * config.element_bytes,
-                          .takes_ragged = !config.folded});
+                          .ragged = config.patch.ragged});
   choose_stores(config, request);
   const planar::Patch& patch = config.patch;
   if (i64{patch.rows} * patch.pitch * patch.planes * config.element_bytes > kMostPatchBytes)
@@ -264,7 +266,10 @@ std::vector<Variant> variants(const Request& original) {
         config.tile = tile;
         for (const int chunk_bytes : {128, 64, 32}) {
           config.chunk_bytes = chunk_bytes;
-          if (fit(config, request)) finalists.offer(estimate_us(request, config), config);
+          for (const bool ragged : {false, true}) {
+            config.patch.ragged = ragged;
+            if (fit(config, request)) finalists.offer(estimate_us(request, config), config);
+          }
         }
       }
     }
@@ -273,8 +278,9 @@ std::vector<Variant> variants(const Request& original) {
 
   std::vector<Variant> all;
   for (const auto& [us, config] : finalists.take()) {
-    all.push_back({fmt::format("{}x{}x{}/wg{}/{}", config.rows(), config.columns, config.chunk(),
-                               config.consumers, planar::name_of(config.tile)),
+    all.push_back({fmt::format("{}x{}x{}/wg{}/{}{}", config.rows(), config.columns, config.chunk(),
+                               config.consumers, planar::name_of(config.tile),
+                               config.patch.ragged ? "/ragged" : ""),
                    us, FilterMatrix(request, config).workspace(), std::bind_front(build, config)});
   }
   return all;

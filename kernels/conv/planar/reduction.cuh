@@ -10,7 +10,9 @@ namespace kiln::device::planar {
 struct Stage {
   int slot;
   int tap;
-  int shift;  // in bytes; folded kernels look their slots up instead
+  int shift;     // in bytes; folded kernels look their slots up instead
+  int down = 0;  // how far the tap reaches along H and D
+  int deep = 0;
 };
 
 // The order of one phase's reduction, which loaders and consumers walk alike: patches, and for each
@@ -58,7 +60,8 @@ class Reduction {
         const int row = kConfig.tile.tall ? outer_tap * height_ + h : outer_tap;
         for_each_tap<0>([&](int across, int w) {
           visit(Stage{place.channel, row * width_ + w,
-                      patch.offset(0, down, across) * kConfig.element_bytes});
+                      patch.offset(0, down, across) * kConfig.element_bytes, place.down + down,
+                      place.deep});
         });
       });
     }

@@ -21,6 +21,11 @@ constexpr int kMostReach = 4096;
 
 int count_packed(const Shape& shape) { return is_packed(shape) ? shape.source_channels() : 1; }
 
+int count_pixels(const Shape& shape, const Tile& tile) {
+  const Walk across = walk_of(shape, 0);
+  return (tile.width - 1) * across.stride + across.reach + 1;
+}
+
 int count_rows(const Shape& shape, const Tile& tile) {
   if (!tile.tall) return tile.height;
   const Walk down = walk_of(shape, 1);
@@ -43,21 +48,15 @@ Patch outline(const Request& request, const Shape& shape, const Tile& tile) {
                             one_strip ? 0 : i64{tile.width} * across.stride * patch.packed,
                             kVectorBytes / request.element_bytes());
   patch.lead = across.lower * patch.packed & (patch.vector - 1);
-  const int pixels = (tile.width - 1) * across.stride + across.reach + 1;
-  patch.row_vectors = ceil_div(patch.lead + pixels * patch.packed, patch.vector);
+  patch.row_vectors = ceil_div(patch.lead + count_pixels(shape, tile) * patch.packed, patch.vector);
   patch.pitch = patch.row_vectors * patch.vector;
   return patch;
 }
 
-// Long 1-D rows that allow only short vectors come faster in the whole ones that cover them.
-Patch made_ragged(Patch patch, const Request& request, const Shape& shape, const Tile& tile) {
+Patch ragged_outline(const Request& request, const Shape& shape, const Tile& tile) {
   const int vector = kVectorBytes / request.element_bytes();
-  const Walk across = walk_of(shape, 0);
-  const int pixels = (tile.width - 1) * across.stride + across.reach + 1;
-  if (shape.rank != 1 || !request.aligned || 2 * patch.vector >= vector || pixels < 2 * vector)
-    return patch;
-  const int row_vectors = ceil_div(vector - 1 + pixels, vector);
-  return {.rows = patch.rows,
+  const int row_vectors = ceil_div(vector - 1 + count_pixels(shape, tile), vector);
+  return {.rows = count_rows(shape, tile),
           .row_vectors = row_vectors,
           .vector = vector,
           .pitch = row_vectors * vector,
@@ -201,10 +200,14 @@ std::vector<Tile> best_tiles(const Request& request, int capacity, int grain) {
   return tiles;
 }
 
+bool suits_ragged(const Request& request, const Tile& tile) {
+  const int vector = outline(request, request.shape, tile).vector;
+  return request.aligned && vector * request.element_bytes() <= 4;
+}
+
 Patch make_patch(const Request& request, const Shape& shape, const Tile& tile,
                  const PatchUse& use) {
-  Patch patch = outline(request, shape, tile);
-  if (use.takes_ragged) patch = made_ragged(patch, request, shape, tile);
+  Patch patch = (use.ragged ? ragged_outline : outline)(request, shape, tile);
   // Lanes that run on into the next line then keep to the banks that they would have had.
   const int period = use.skew / request.element_bytes();
   const int line = tile.width * walk_of(shape, 0).stride * patch.packed;
@@ -226,9 +229,18 @@ PatchCost cost_of(const Request& request, const Patch& patch, int threads) {
   constexpr double kLoadLatency = 500, kInFlight = 16;
   const int vector_bytes = patch.vector * request.element_bytes();
   const double vectors = 1.0 * patch.planes * patch.rows * patch.row_vectors;
-  return {.bytes = vectors * vector_bytes,
-          .wavefronts = vectors / 32 * (2 + vector_bytes / 4.0),
-          .latency = vector_bytes < 4 ? vectors / threads / kInFlight * kLoadLatency : 0};
+  PatchCost cost{.bytes = vectors * vector_bytes,
+                 .wavefronts = vectors / 32 * (2 + vector_bytes / 4.0),
+                 .latency = 0};
+  if (vector_bytes < 4) cost.latency = vectors / threads / kInFlight * kLoadLatency;
+  if (patch.ragged) {
+    // Padded rows are wiped in a second round. In 1-D few tiles have any.
+    const bool wipes = request.shape.rank > 1 && walk_of(request.shape, 0).lower < 0;
+    const double round = ceil_div(patch.vector * patch.rows * patch.row_vectors, threads) *
+                         (200.0 + 20.0 * patch.planes / patch.vector);
+    cost.latency = wipes ? 2 * round + kLoadLatency : round;
+  }
+  return cost;
 }
 
 std::string name_of(const Tile& tile) {

@@ -34,12 +34,15 @@ int row_vector(const Request& request, const device::Strides& strides, i64 row, 
 // The best tile of each sort with up to `capacity` positions, if work comes in `grain`s of them.
 std::vector<Tile> best_tiles(const Request& request, int capacity, int grain);
 
+// Whether the rows allow only short vectors, so that ragged ones may come faster.
+bool suits_ragged(const Request& request, const Tile& tile);
+
 struct PatchUse {
   int channels;
   int threads;
   // Lanes read planes that start an odd multiple of this many bytes apart.
   int skew;
-  bool takes_ragged = false;
+  bool ragged = false;
 };
 
 // Of the source of `shape`, which may stand for another of the request's tensors.

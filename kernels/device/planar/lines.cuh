@@ -32,14 +32,16 @@ class Lines {
            (kTile.wraps || position.at[1] < static_cast<int>(positions_on(shape_, 1)));
   }
 
-  // The corner of a position's window in the patch, in elements.
+  // The row of the patch in which a position's window starts.
+  KILN_INLINE int top_row(u32 index) const {
+    const int line = index / kTile.width;
+    if (!kTile.tall) return line;
+    const int crossed = kTile.wraps ? (first_line_ + line) / per_strip_ : 0;
+    return line * kDown.stride + crossed * (kDown.reach + 1 - kDown.stride);
+  }
+  // The corner of that window, in elements.
   KILN_INLINE int corner(const Patch& patch, u32 index) const {
-    int row = index / kTile.width;
-    if constexpr (kTile.tall) {
-      const int crossed = kTile.wraps ? (first_line_ + row) / per_strip_ : 0;
-      row = row * kDown.stride + crossed * (kDown.reach + 1 - kDown.stride);
-    }
-    return patch.lead + patch.offset(0, row, index % kTile.width * kAcross.stride);
+    return patch.lead + patch.offset(0, top_row(index), index % kTile.width * kAcross.stride);
   }
 
   // The source's pixel at the start of a row of the patch, for taps that reach `down` and `deep`.

@@ -12,6 +12,12 @@ struct PatchPlace {
   int deep;
 };
 
+KILN_INLINE bool has_row(const Shape& shape, const Point<int>& pixel) {
+  return static_cast<u32>(pixel.at[1]) < static_cast<u32>(shape.source_size(1)) &&
+         static_cast<u32>(pixel.at[2]) < static_cast<u32>(shape.source_size(2)) &&
+         pixel.outer < static_cast<int>(shape.extents.batch);
+}
+
 // kThreads threads copy a patch, with zeros for whatever lies outside the source. Each works out
 // where one vector lies, and then copies it in many planes.
 template <class Layer, Patch kPatch, int kThreads>
@@ -111,10 +117,8 @@ class PatchLoader {
     Point<int> point = lines.row_start(row, place.down, place.deep);
     const u32 element = point.at[0] * kPatch.packed - kPatch.lead + column;
     point.at[0] = 0;
-    const bool valid = element < static_cast<u32>(shape.source_size(0)) * kPatch.packed &&
-                       static_cast<u32>(point.at[1]) < static_cast<u32>(shape.source_size(1)) &&
-                       static_cast<u32>(point.at[2]) < static_cast<u32>(shape.source_size(2)) &&
-                       point.outer < static_cast<int>(shape.extents.batch);
+    const bool valid =
+        element < static_cast<u32>(shape.source_size(0)) * kPatch.packed && has_row(shape, point);
     return {valid ? point.template offset<u32>(shape.source_strides()) + element : 0,
             row * kPatch.pitch + column, valid};
   }

@@ -4,7 +4,7 @@
 
 namespace kiln::device::planar {
 
-// Copies a patch of a 1-D source whose rows start anywhere. It takes the aligned vectors that cover
+// Copies a patch of a source whose rows start anywhere. It takes the aligned vectors that cover
 // each row, so a row lies in the patch as far off alignment as it did in device memory. Planes that
 // are a vector's length apart are off by the same amount, and one thread copies them.
 template <class Layer, Patch kPatch, int kThreads>
@@ -12,11 +12,12 @@ class RaggedLoader {
   using T = typename Layer::In;
   static constexpr int kVector = kPatch.vector;
   static constexpr int kVectors = kPatch.rows * kPatch.row_vectors;
+  static constexpr int kPadding = -walk_of(Layer::kShape, 0).lower;
 
  public:
-  // In elements, of a row that has its first pixel at `start`.
-  static KILN_INLINE int misalignment(const Shape& shape, const Point<int>& start, int plane) {
-    return offset_of(shape, start, plane) % kVector;
+  // In elements. That of a sum of pixels and planes is the sum of theirs, modulo a vector.
+  static KILN_INLINE u32 misalignment(const Shape& shape, const Point<int>& pixel, int plane) {
+    return offset_of(shape, pixel, plane) % kVector;
   }
 
   // Returns whether the thread's copies are still on their way.
@@ -37,14 +38,14 @@ class RaggedLoader {
                         count * sizeof(T));
       }
     });
-    if (walk_of(Layer::kShape, 0).lower >= 0 || !straddles) return true;
+    if (kPadding <= 0 || !straddles) return true;
 
-    // A copy can end early but not start late, so what came from before a row is wiped afterwards.
+    // A copy can end early but not start late, so a row's padding is wiped afterwards.
     commit_copies();
     wait_copies<0>();
     for_each_piece(to, shape, lines, place, thread, [&](const Piece& piece) {
 #pragma unroll 1
-      for (int i = 0; i < piece.before; ++i) {
+      for (int i = larger(piece.before - kPadding, 0); i < piece.before; ++i) {
 #pragma unroll
         for (int plane = 0; plane < kPatch.planes; plane += kVector)
           piece.to[plane * kPatch.plane_pitch + i] = {};
@@ -75,11 +76,11 @@ class RaggedLoader {
     for (u32 item = thread; item < kVector * kVectors; item += kThreads) {
       const int plane = item / kVectors, row = item % kVectors / kPatch.row_vectors;
       const int column = item % kPatch.row_vectors * kVector;
-      const Point<int> start = lines.row_start(row, 0, 0);
-      const int along = column - misalignment(shape, start, plane), first = start.at[0] + along;
+      const Point<int> start = lines.row_start(row, place.down, place.deep);
+      const int along = column - static_cast<int>(misalignment(shape, start, plane)),
+                first = start.at[0] + along;
       const int left = static_cast<int>(shape.source_size(0)) - first;
-      const bool exists =
-          start.outer < static_cast<int>(shape.extents.batch) && first > -kVector && left > 0;
+      const bool exists = has_row(shape, start) && first > -kVector && left > 0;
       visit(
           Piece{reinterpret_cast<T*>(to) + plane * kPatch.plane_pitch + row * kPatch.pitch + column,
                 offset_of(shape, start, place.channel + plane) + along, plane,
