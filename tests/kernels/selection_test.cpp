@@ -147,7 +147,7 @@ TEST(Selection, APairFusesOrSaysWhyNot) {
 
 TEST(Selection, TheFftOvertakesTheDirectKernelUnlessRuledOut) {
   const DeviceInfo h100 = DeviceInfo::named("h100");
-  EXPECT_EQ(best(line(16), "h100"), "window");
+  EXPECT_EQ(best(line(16), "h100"), "depthwise");
   EXPECT_EQ(best(line(2048), "h100"), "fft");
   EXPECT_TRUE(rank(line(2048), h100)[0].spreads_nan);
   EXPECT_EQ(rank(line(2048), h100, {.contain_nan = true})[0].algorithm, "window");
@@ -299,6 +299,33 @@ TEST(Selection, RunTimeShapesCompileNoSizeIn) {
     expect_one_kernel_for_all_sizes({.pass = pass});
     expect_one_kernel_for_all_sizes({.pass = pass, .layout = Layout::kChannelsFirst});
   }
+}
+
+TEST(Selection, EachKindOfLayerGetsItsOwnAlgorithm) {
+  const Layer stem{
+      .x = {32, 3, 200, 160}, .w = {48, 3, 5, 5}, .window = {.stride = {2}, .pad_low = {2}}};
+  const Layer grouped{.x = {48, 216, 40, 24},
+                      .w = {216, 24, 3, 3},
+                      .window = {.stride = {2}, .pad_low = {1}, .groups = 9}};
+  EXPECT_EQ(best(stem, "h100"), "planar");
+  EXPECT_EQ(best(grouped, "h100"), "narrow");
+  EXPECT_EQ(best(Layer{.layout = Layout::kChannelsFirst}, "h100"), "planar");
+  EXPECT_EQ(best(Layer{.pass = Pass::kBackwardFilter, .layout = Layout::kChannelsFirst}, "h100"),
+            "planar_wgrad");
+  for (const auto& [taps, algorithm] : {std::pair{3, "depthwise"}, {25, "banded"}}) {
+    EXPECT_EQ(best(depthwise_layer(Pass::kForward, Layout::kChannelsLast, {32, 192, 40, 24}, taps),
+                   "h100"),
+              algorithm);
+  }
+}
+
+TEST(Selection, OddRowsOfHalvesAreReadInVectors) {
+  const Layer odd{.x = {16, 128, 35, 37}, .layout = Layout::kChannelsFirst};
+  const Layer even{.x = {16, 128, 35, 40}, .layout = Layout::kChannelsFirst};
+  const DeviceInfo h100 = DeviceInfo::named("h100");
+  EXPECT_THAT(rank(odd, h100)[0].name, HasSubstr("ragged"));
+  EXPECT_THAT(rank(even, h100, {.runtime_shapes = true})[0].name, HasSubstr("ragged"));
+  EXPECT_THAT(rank(even, h100)[0].name, ::testing::Not(HasSubstr("ragged")));
 }
 
 TEST(Selection, SmallImagesShareTiles) {

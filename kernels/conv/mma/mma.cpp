@@ -18,8 +18,17 @@ std::vector<Variant> variants(const Request& request) {
   // With f32 sums, for each SM. The data-centre cards (minor 0, Blackwell's 12.0 aside) have more.
   const Arch arch = request.device.arch;
   const double rate = arch.minor != 0 || arch.major == 12 ? 256 : arch.major == 8 ? 1024 : 1400;
-  return tiled::variants(
+  std::vector<Variant> all = tiled::variants(
       request, {"mma", "conv/mma/kernel.cuh", kTiles, true, request.tf32 ? rate / 2 : rate});
+  // The model takes each tap's loads for whole lines. Short runs of channels measure slower.
+  constexpr double kShortRuns = 1.4;
+  const device::Shape& shape = request.shape;
+  const bool has_short_runs =
+      shape.groups > 1 || shape.source_strides().channel != 1 || shape.source_channels() < 16;
+  if (has_short_runs && !is_pointwise(shape)) {
+    for (Variant& variant : all) variant.estimated_us *= kShortRuns;
+  }
+  return all;
 }
 
 }  // namespace

@@ -14,8 +14,7 @@ using device::Shape;
 using device::strips::Cover;
 using device::strips::kLineBytes;
 
-// From the fits of the other algorithms and from published rates; none is fitted to these kernels.
-// Rates are for each SM and clock.
+// An H100's. Rates are for each SM and clock.
 constexpr double kClocksPerUs = 1650;
 constexpr double kLoadLatency = 1600;
 constexpr double kBarrierClocks = 200;

@@ -155,7 +155,7 @@ bool fit(Config& config, const Request& request) {
          fit_rings(config, request, reduction_of(shape, config, filter));
 }
 
-// Worked out from the H100's rates for each SM and clock, and not fitted to timings.
+// From the H100's rates for each SM and clock, adjusted to timings.
 double estimate_us(const Request& request, const Config& config) {
   constexpr double kClocksPerUs = 1500, kStartUs = 2.5;
   const Shape& shape = request.shape;
@@ -172,22 +172,20 @@ double estimate_us(const Request& request, const Config& config) {
       stages * config.consumers * config.blocks * config.chunk_bytes / kStepBytes;
   const int conflicts = std::min(device::walk_of(shape, 0).stride * config.element_bytes / 4, 4);
   const double picks =
-      64.0 / (config.reads_runs ? 4 : config.element_bytes) * std::max(conflicts, 1);
+      84.0 / (config.reads_runs ? 4 : config.element_bytes) * std::max(conflicts, 1);
   const double filter_bytes =
       stages * config.columns * config.chunk_bytes / (config.keeps_filter ? rounds : 1);
   // Each group of products leaves its consumer idle for a moment, which the others can fill.
-  const double alone = products / config.consumers * config.columns / 2 + stages * 160;
+  const double alone = products / config.consumers * config.columns / 2 + stages * 100;
   const double loop = overlapped<3>(
       {products * config.columns / 2, alone,
        products * (picks + config.columns / 4.0) + patches * patch.wavefronts + filter_bytes / 128,
        (patches * patch.bytes + filter_bytes) * busy / kL2Bytes, patches * patch.latency});
   const int run =
       std::max({config.channel_vector, config.turned_vector, config.run * config.phases_together});
-  const double end = 300 + static_cast<double>(count_phases(shape)) * config.rows() *
-                               config.columns /
-                               (run > 1                                ? 12
-                                : device::walk_of(shape, 0).phases > 1 ? 4
-                                                                       : 8);
+  const double scalar_rate = device::walk_of(shape, 0).phases > 1 ? 4 : 8;
+  const double sums = static_cast<double>(count_phases(shape)) * config.rows() * config.columns;
+  const double end = 300 + sums / (run > 1 ? 12 : scalar_rate);
   return kStartUs + filter.estimated_us() +
          overlapped<2>(
              {rounds * (loop + end) / kClocksPerUs, request.bytes_moved() / kDramBytesPerUs});
@@ -231,7 +229,7 @@ std::optional<Steps> build(Config config, const Request& original) {
   return steps;
 }
 
-// Equal cuts of the channels, from the widest that the registers hold down to a quarter of that.
+// Equal cuts of the channels, from the widest that the registers hold down.
 std::vector<int> columns_for(const Request& request, const Config& config) {
   // ptxas wants one instruction's accumulators to fit the registers that the kernel starts with.
   const int at_start = std::min(255, 512 / (config.consumers + 1) / 8 * 8);
@@ -242,8 +240,10 @@ std::vector<int> columns_for(const Request& request, const Config& config) {
        2 * (at_start - 40)});
   const int channels = request.shape.dest_channels();
   const int grain = channels < 32 ? 8 : request.shape.dest_strides().channel == 1 ? 32 : 16;
+  // A folded layer's time goes into its picks, which each further cut repeats.
+  const int least = std::min(folds(request.shape) ? 64 : 32, most / grain * grain);
   std::vector<int> all;
-  for (int limit = most / grain * grain; limit >= std::min(32, most); limit -= 32) {
+  for (int limit = most / grain * grain; limit >= least; limit -= 32) {
     const int columns = round_up(ceil_div(channels, ceil_div(channels, limit)), grain);
     if (all.empty() || all.back() != columns) all.push_back(columns);
   }

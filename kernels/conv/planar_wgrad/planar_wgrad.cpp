@@ -84,7 +84,7 @@ bool fit(Config& config, int channels, const Request& request) {
          count_shares(request.shape, config) < 1 << 30;
 }
 
-// Worked out from the H100's rates for each SM and clock, and not fitted to timings.
+// From the H100's rates for each SM and clock.
 double estimate_us(const Request& request, const Config& config, const Slices& slices) {
   constexpr double kClocksPerUs = 1600, kStartUs = 2.5;
   constexpr double kClocksPerProduct = 6.4, kFindingInstructions = 200, kLoadLatency = 1200;

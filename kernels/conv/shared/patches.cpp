@@ -226,7 +226,7 @@ Patch make_dense_patch(const Request& request, const Shape& shape, const Tile& t
 }
 
 PatchCost cost_of(const Request& request, const Patch& patch, int threads) {
-  constexpr double kLoadLatency = 500, kInFlight = 16;
+  constexpr double kLoadLatency = 800, kInFlight = 16;
   const int vector_bytes = patch.vector * request.element_bytes();
   const double vectors = 1.0 * patch.planes * patch.rows * patch.row_vectors;
   PatchCost cost{.bytes = vectors * vector_bytes,
@@ -237,7 +237,7 @@ PatchCost cost_of(const Request& request, const Patch& patch, int threads) {
     // Padded rows are wiped in a second round. In 1-D few tiles have any.
     const bool wipes = request.shape.rank > 1 && walk_of(request.shape, 0).lower < 0;
     const double round = ceil_div(patch.vector * patch.rows * patch.row_vectors, threads) *
-                         (200.0 + 20.0 * patch.planes / patch.vector);
+                         (260.0 + 26.0 * patch.planes / patch.vector);
     cost.latency = wipes ? 2 * round + kLoadLatency : round;
   }
   return cost;

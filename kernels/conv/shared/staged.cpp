@@ -124,7 +124,7 @@ std::size_t Schedule::workspace(const Request& request) const {
   return request.gathers() ? 0 : Slices(request, grid_of(request, *this).slices).workspace();
 }
 
-// The constants are an H100's. They are estimates, and not yet fitted to these kernels' times.
+// The constants are an H100's.
 double Schedule::estimate_us(const Request& request, const Work& tile, const Work& once) const {
   constexpr double kClocksPerUs = 1750, kLatency = 1400, kBytesPerUs = 2.9e6, kL2BytesPerClock = 28;
   Grid grid = grid_of(request, *this);
