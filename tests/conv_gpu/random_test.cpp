@@ -205,6 +205,28 @@ TEST(ConvSuite, PlanarAtEachAlignment) {
   run_suite(cases);
 }
 
+// Taps along W share their reads, in pairs of positions. An odd width leaves half a pair over.
+TEST(ConvSuite, PlanarFilterGradientSlides) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(
+           "name,    n, c,  k,  input,  filter, pad, flip, dtype, layout,         passes\n"
+           "even,    6, 64, 64, 10x14,  3,      1,   0,    f16,   channels_first, wgrad\n"
+           "odd,     9, 48, 72, 7x7,    3,      1,   1,    bf16,  channels_first, wgrad\n"
+           "valid,   4, 32, 64, 9x21,   3,      0,   0,    f16,   channels_first, wgrad\n"
+           "five,    3, 32, 32, 8x24,   3x5,    1x2, 1,    f16,   channels_first, wgrad\n"
+           "line,    3, 64, 64, 333,    5,      1,   0,    f16,   channels_first, wgrad\n",
+           "sliding")) {
+    for (int round = 0; round < 4; ++round) {
+      cases.push_back({.name = row.name,
+                       .call = {row.problem},
+                       .seed = cases.size(),
+                       .plant_nan = round % 2 == 1,
+                       .algorithm = "planar_wgrad"});
+    }
+  }
+  run_suite(cases);
+}
+
 // Four groups share each product, and the tiles of a larger image hang over this one's edges.
 TEST(ConvSuite, NarrowKeepsANanToItsGroupAndWindow) {
   const std::vector<tools::Workload> rows = tools::parse_table(

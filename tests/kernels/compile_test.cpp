@@ -104,6 +104,7 @@ TEST(Compile, Planar) {
                         {ragged, "planar", "", true},
                         {pointwise, "planar"},
                         {kChannelsFirst, "planar", "", true},
+                        {filter, "planar_wgrad", "sliding"},
                         {filter, "planar_wgrad", "", true}});
   expect_clean("sm_80", {{stem_filter, "planar_wgrad"}});
 }

@@ -133,7 +133,7 @@ def training(name: str, target: float, options: argparse.Namespace) -> bool:
             times[side].append(seconds(step, STEPS)[0])
     for side, label in enumerate(("stock", "Kiln")):
         print(
-            f"      {label:5} first step {first[side]:.1f} s; later, {min(host[side]) * 1e3:.1f} ms "
+            f"      {label:5} first step {first[side]:.1f} s; then {min(host[side]) * 1e3:.1f} ms "
             f"on the host and {kernel_seconds(steps[side]) * 1e3:.1f} ms in kernels"
         )
     return compare(f"{name}'s training step at batch {options.batch}", *times, target)

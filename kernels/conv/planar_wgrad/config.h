@@ -20,6 +20,10 @@ struct Config {
   int column_blocks = 1;  // of 16
   int stages = 2;
   int resident = 1;  // CTAs that fit an SM
+  // A warp's blocks are 16 channels at each tap along W, and share the words that they read.
+  bool slides = false;
+  // Every other warp of a scheduler multiplies before it loads, which hides the others' loading.
+  bool staggered = false;
 
   [[nodiscard]] KILN_CONSTEXPR int threads() const { return 32 * warp_rows * warp_columns; }
   [[nodiscard]] KILN_CONSTEXPR int rows() const { return 16 * row_blocks * warp_rows; }

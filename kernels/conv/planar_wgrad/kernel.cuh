@@ -16,6 +16,7 @@ class Kernel {
   static constexpr int kTaps = planar::inner_taps(Layer::kShape, kConfig.tile);
   static constexpr int kColumns = kConfig.columns();
   static constexpr int kRowBlocks = kConfig.row_blocks, kColumnBlocks = kConfig.column_blocks;
+  static constexpr int kLateStart = kConfig.x.lead % 2;  // of a window, in its first word
 
  public:
   KILN_INLINE Kernel(const Params& params, const Shape& shape) : params_(params), shape_(shape) {
@@ -31,7 +32,7 @@ class Kernel {
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
       // Neighbours have the same rows. Swapping them keeps ptxas from redoing the last
       // multiplication in every pick.
-      const int offset = row_offset(first_row_ + 8 * i + lane_index() / 4);
+      const int offset = row_offset(row_of(i));
       rows_[i / 2][i % 2] = __shfl_xor_sync(~0U, offset, 1);
     }
   }
@@ -44,29 +45,45 @@ class Kernel {
     follow_previous_kernel();
 
     // The first turns only load.
+    const int loading_turn = kConfig.staggered ? warp_index() / 4 % 2 : 0;
     int stage = 0;
 #pragma unroll 1
     for (int tile = tiles.begin - (kConfig.stages - 1); tile < tiles.end; ++tile) {
       wait_copies<kConfig.stages - 2>();
       __syncthreads();
-      if (const int ahead = tile + kConfig.stages - 1; ahead < tiles.end)
-        Stages<Layer>::load(stage, params_, shape_, share_, ahead);
-      commit_copies();
-      stage = stage + 1 == kConfig.stages ? 0 : stage + 1;
-      if (tile >= tiles.begin) multiply(shared_memory() + Stages<Layer>::offset(stage));
+      const int next = stage + 1 == kConfig.stages ? 0 : stage + 1;
+#pragma unroll(kConfig.staggered ? 1 : 2)
+      for (int turn = 0; turn < 2; ++turn) {
+        if (turn == loading_turn) {
+          if (const int ahead = tile + kConfig.stages - 1; ahead < tiles.end)
+            Stages<Layer>::load(stage, params_, shape_, share_, ahead);
+          commit_copies();
+        } else if (tile >= tiles.begin) {
+          multiply(shared_memory() + Stages<Layer>::offset(next));
+        }
+      }
+      stage = next;
     }
     __syncthreads();
     store();
   }
 
  private:
+  // The lane's `own`th row, as tap * kChannels + channel.
+  KILN_INLINE u32 row_of(int own) const {
+    const u32 row = first_row_ + 8 * own + lane_index() / 4;
+    if (!kConfig.slides) return row;
+    const u32 unit = row / (16 * kRowBlocks), units = ceil_div(+kChannels, 16);
+    return (unit / units * kRowBlocks + own / 2) * kChannels + unit % units * 16 + row % 16;
+  }
+
   // Channels run fastest, since their planes lie in different banks. Spare rows repeat the last.
   KILN_INLINE int row_offset(u32 row) const {
     constexpr Patch kPatch = kConfig.x;
     const Point<int> tap = filter_tap<int>(shape_, smaller<int>(row / kChannels, kTaps - 1));
     const int down = kConfig.tile.tall ? tap_reach(shape_, 1, tap.at[1]) : 0;
-    return kPatch.offset(row % kChannels, down, tap_reach(shape_, 0, tap.at[0])) *
-           kConfig.element_bytes;
+    const int across = kConfig.slides ? -kLateStart : tap_reach(shape_, 0, tap.at[0]);
+    return kPatch.offset(row % kChannels, down, across) * kConfig.element_bytes;
   }
 
   KILN_INLINE void multiply(const char* stage) {
@@ -80,13 +97,38 @@ class Kernel {
       for (int j = 0; j < kColumnBlocks; ++j)
         dy[j] = read_dy(reinterpret_cast<const T*>(stage), first_column_ + 16 * j,
                         step * Picker::kSlots);
+      Vector<u32, 4> x[kRowBlocks];
+      if constexpr (kConfig.slides) slide(x, slots);
 #pragma unroll
       for (int i = 0; i < kRowBlocks; ++i) {
-        const Vector<u32, 4> x = Picker::template pick<true>(
-            [&](int row, int index) { return rows_[i][row] + slots[index]; });
+        if constexpr (!kConfig.slides)
+          x[i] = Picker::template pick<true>(
+              [&](int row, int index) { return rows_[i][row] + slots[index]; });
 #pragma unroll
         for (int j = 0; j < 2 * kColumnBlocks; ++j)
-          multiply_add<T>(sums_[i][j], x, dy[j / 2][j % 2 * 2], dy[j / 2][j % 2 * 2 + 1]);
+          multiply_add<T>(sums_[i][j], x[i], dy[j / 2][j % 2 * 2], dy[j / 2][j % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  // A fragment's word is two neighbouring positions. A few words of x hold them at every tap.
+  KILN_INLINE void slide(Vector<u32, 4> (&x)[kRowBlocks],
+                         const typename Picker::Offsets& slots) const {
+    constexpr int kWords = (kLateStart + kRowBlocks) / 2 + 1;
+    constexpr i64 kWidth = Layer::kShape.extents.y[0];
+    static_assert(4 * kWords <= planar::kZeroBytes);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int first = i / 2 * 2;
+      const u32* words =
+          reinterpret_cast<const u32*>(shared_memory() + max(rows_[0][i % 2] + slots[first], 0));
+      const bool is_half = (kWidth == kRuntime || kWidth % 2 != 0) && slots[first + 1] < 0;
+#pragma unroll
+      for (int tap = 0; tap < kRowBlocks; ++tap) {
+        const int at = kLateStart + tap_reach(shape_, 0, tap);
+        const u32 pair =
+            at % 2 == 0 ? words[at / 2] : __byte_perm(words[at / 2], words[at / 2 + 1], 0x5432);
+        x[tap][i] = pair & (is_half ? 0xffff : ~0U);
       }
     }
   }
@@ -124,7 +166,7 @@ class Kernel {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
-      const u32 row = first_row_ + 8 * i + lane / 4;
+      const u32 row = row_of(i);
       const int element = kTapsInner ? row % kChannels * kTaps + row / kChannels : row;
       if (row >= kChannels * kTaps) continue;
 #pragma unroll

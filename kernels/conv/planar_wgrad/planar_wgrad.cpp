@@ -15,6 +15,7 @@ using device::Shape;
 using device::planar_wgrad::Config;
 
 constexpr int kMostWarps = 12;
+constexpr int kMostRowBlocks = 5;
 constexpr int kMostStages = 4;
 
 bool is_dy_channels_last(const Request& request) {
@@ -65,6 +66,12 @@ i64 wanted_slices(const Request& request, const Config& config) {
                          count_tiles(request.shape, config.tile));
 }
 
+bool can_slide(const Request& request) {
+  const device::Axis& across = request.shape.axes[0];
+  return request.element_bytes() == 2 && !planar::is_packed(request.shape) && across.stride == 1 &&
+         across.dilation == 1 && across.filter <= kMostRowBlocks;
+}
+
 // Completes a config that has its warps, residency and tile.
 bool fit(Config& config, int channels, const Request& request) {
   if (!planar::is_countable(request.shape, config.tile)) return false;
@@ -80,6 +87,11 @@ bool fit(Config& config, int channels, const Request& request) {
   }
   config.stages = static_cast<int>(
       std::min<i64>(kMostStages, (budget - device::planar::kZeroBytes) / config.stage_bytes()));
+  config.slides = can_slide(request) && config.row_blocks == request.shape.axes[0].filter &&
+                  channels % 16 == 0 && config.tile.width % 2 == 0 && config.x.pitch % 2 == 0;
+  // A late copy needs another stage in which to arrive, unless it goes through registers.
+  config.staggered = config.resident == 1 && config.threads() > 128 &&
+                     (config.stages > 2 || config.x.vector * config.element_bytes < 4);
   return config.stages >= 2 && config.shared_bytes() <= budget &&
          count_shares(request.shape, config) < 1 << 30;
 }
@@ -97,7 +109,8 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
 
   const double warps = config.threads() / 32.0;
   const double steps = 1.0 * config.depth() * config.element_bytes / device::planar::kStepBytes;
-  const double picks = config.row_blocks * 16.0 / config.element_bytes;
+  const double picks = config.slides ? 4 * ((config.x.lead % 2 + config.row_blocks) / 2 + 1)
+                                     : config.row_blocks * 16 / config.element_bytes;
   const double products = 2.0 * config.row_blocks * config.column_blocks;
   const double rounding =
       request.tf32 ? 4.0 * (config.row_blocks + config.column_blocks) : picks / 2;
@@ -115,7 +128,8 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
        (x.bytes + dy.bytes) / kL2Bytes, kLoadLatency / (config.stages - 1) / together});
   // Nothing hides the latencies of a warp that has its scheduler to itself.
   const double lonely = warps * together < 8 ? stage / 3 : 0;
-  const double stalls = lonely + (x.latency + dy.latency + 2 * kFindingInstructions) / together;
+  const double stalls = lonely + (x.latency + dy.latency + 2 * kFindingInstructions) /
+                                     (config.staggered ? 1.3 : together);
   const double end = 4.0 * config.rows() * config.columns() / kL2Bytes;
   return kStartUs + slices.estimated_us() +
          overlapped<2>({on_sm * (tiles * (stage + stalls) + end) / kClocksPerUs,
@@ -127,10 +141,10 @@ std::string initialiser(const Config& c) {
       "{{.tile = {},\n      .x = {},\n      .dy = {},\n      .dy_channels_last = {}, "
       ".element_bytes "
       "= {}, .warp_rows = {}, .warp_columns = {},\n      .row_blocks = {}, .column_blocks = {}, "
-      ".stages = {}, .resident = {}}}",
+      ".stages = {}, .resident = {}, .slides = {}, .staggered = {}}}",
       planar::initialiser(c.tile), planar::initialiser(c.x), planar::initialiser(c.dy),
       c.dy_channels_last, c.element_bytes, c.warp_rows, c.warp_columns, c.row_blocks,
-      c.column_blocks, c.stages, c.resident);
+      c.column_blocks, c.stages, c.resident, c.slides, c.staggered);
 }
 
 std::optional<Steps> build(Config config, const Request& original) {
@@ -157,7 +171,7 @@ std::vector<int> channels_for(const Shape& shape, int taps) {
   for (const int most : {256, 128, 64, 32, 16, 8, 4, 1}) {
     const int channels = std::min(shape.c, most);
     const bool new_count = all.empty() || all.back() != channels;
-    if (new_count && channels * taps <= 16 * 5 * kMostWarps && all.size() < 3)
+    if (new_count && channels * taps <= 16 * kMostRowBlocks * kMostWarps && all.size() < 3)
       all.push_back(channels);
   }
   return all;
@@ -167,7 +181,7 @@ std::vector<int> channels_for(const Shape& shape, int taps) {
 std::vector<Config> warps_for(const Request& request, int rows) {
   const int k = request.shape.k;
   std::vector<Config> all;
-  for (int row_blocks = 1; row_blocks <= 5; ++row_blocks) {
+  for (int row_blocks = 1; row_blocks <= kMostRowBlocks; ++row_blocks) {
     for (const auto& [column_blocks, warp_columns] :
          {std::pair{1, 1}, {2, 1}, {2, 2}, {4, 1}, {4, 2}, {4, 4}}) {
       Config config{.element_bytes = request.element_bytes(),
@@ -192,13 +206,21 @@ std::vector<Config> warps_for(const Request& request, int rows) {
   return all;
 }
 
+std::vector<planar::Tile> tiles_for(const Request& request, int depth) {
+  const int grain = device::planar::kStepBytes / request.element_bytes();
+  std::vector<planar::Tile> tiles = planar::best_tiles(request, depth, grain);
+  if (can_slide(request) &&
+      std::ranges::any_of(tiles, [](const auto& tile) { return tile.width % 2 != 0; }))
+    std::ranges::copy(planar::best_tiles(request, depth, grain, true), std::back_inserter(tiles));
+  return tiles;
+}
+
 std::vector<Variant> variants(const Request& original) {
   const Request request = planar::flattened(original), summed = as_summed(request);
   const Shape& shape = request.shape;
   hopper::Finalists<Config> finalists;
   for (const int depth : {32, 64, 128, 256}) {
-    const int grain = device::planar::kStepBytes / request.element_bytes();
-    for (const planar::Tile& tile : planar::best_tiles(request, depth, grain)) {
+    for (const planar::Tile& tile : tiles_for(request, depth)) {
       const int taps = inner_taps(shape, tile);
       for (const int channels : channels_for(shape, taps)) {
         for (Config config : warps_for(request, channels * taps)) {
@@ -214,9 +236,9 @@ std::vector<Variant> variants(const Request& original) {
 
   std::vector<Variant> all;
   for (const auto& [us, c] : finalists.take()) {
-    std::string name =
-        fmt::format("{}x{}/warps{}x{}/c{}/{}/resident{}", c.rows(), c.columns(), c.warp_rows,
-                    c.warp_columns, c.x.channels(), planar::name_of(c.tile), c.resident);
+    std::string name = fmt::format("{}x{}/warps{}x{}/c{}/{}/resident{}{}", c.rows(), c.columns(),
+                                   c.warp_rows, c.warp_columns, c.x.channels(),
+                                   planar::name_of(c.tile), c.resident, c.slides ? "/sliding" : "");
     if (std::ranges::find(all, name, &Variant::config) != all.end()) continue;
     all.push_back({std::move(name), us, Slices(summed, wanted_slices(request, c)).workspace(),
                    std::bind_front(build, c)});

@@ -179,14 +179,15 @@ int row_vector(const Request& request, const Strides& strides, i64 row, i64 stri
   return static_cast<int>(bits & -bits);
 }
 
-std::vector<Tile> best_tiles(const Request& request, int capacity, int grain) {
+std::vector<Tile> best_tiles(const Request& request, int capacity, int grain, bool even_width) {
   const Shape& shape = request.shape;
   const Walk down = walk_of(shape, 1);
   std::vector<Tile> tiles;
   for (const bool tall : {false, true}) {
     if (tall && down.reach < down.stride) continue;  // no row is read twice
     std::optional<std::pair<double, Tile>> best;
-    for (const int width : widths_for(request, capacity)) {
+    for (const int least : widths_for(request, capacity)) {
+      const int width = round_up(least, even_width ? 2 : 1);
       for (const bool wraps : {false, true}) {
         const Tile tile{width, capacity / width, tall, wraps};
         // The rows that crossings add to a patch depend on the image's height.

@@ -32,7 +32,8 @@ int row_vector(const Request& request, const device::Strides& strides, i64 row, 
                int most);
 
 // The best tile of each sort with up to `capacity` positions, if work comes in `grain`s of them.
-std::vector<Tile> best_tiles(const Request& request, int capacity, int grain);
+std::vector<Tile> best_tiles(const Request& request, int capacity, int grain,
+                             bool even_width = false);
 
 // Whether the rows allow only short vectors, so that ragged ones may come faster.
 bool suits_ragged(const Request& request, const Tile& tile);
