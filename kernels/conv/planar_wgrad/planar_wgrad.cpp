@@ -126,8 +126,10 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
        scheduled * (steps * (2 * picks + rounding + products) + kFindingInstructions),
        warps * steps * (picks + 4 * config.column_blocks + 2) + x.wavefronts + dy.wavefronts,
        (x.bytes + dy.bytes) / kL2Bytes, kLoadLatency / (config.stages - 1) / together});
-  // Nothing hides the latencies of a warp that has its scheduler to itself.
-  const double lonely = warps * together < 8 ? stage / 3 : 0;
+  // Nothing hides the latencies of a warp that has its scheduler to itself, and little those of
+  // warps that keep in step.
+  const bool in_step = together < 2 && !config.staggered;
+  const double lonely = warps * together < 8 ? stage / 3 : in_step ? stage / 6 : 0;
   const double stalls = lonely + (x.latency + dy.latency + 2 * kFindingInstructions) /
                                      (config.staggered ? 1.3 : together);
   const double end = 4.0 * config.rows() * config.columns() / kL2Bytes;
