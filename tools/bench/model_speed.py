@@ -42,7 +42,8 @@ def seconds(call: Callable[[], object], repeats: int = 1) -> tuple[float, float]
 
 def kernel_seconds(call: Callable[[], object]) -> float:
     """The sum of the kernels' own times, which a slow host doesn't add to."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         seconds(call)
     return float(sum(event.self_device_time_total for event in profile.key_averages())) / 1e6
 
