@@ -227,6 +227,25 @@ TEST(ConvSuite, PlanarFilterGradientSlides) {
   run_suite(cases);
 }
 
+// As from unfolding a signal: each channel is the one before it, a pixel later.
+TEST(ConvSuite, InputsWhoseChannelsOverlap) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(
+           "name,      n, c,  k,  input, filter, pad, groups, layout,         passes\n"
+           "line,      2, 32, 32, 64,    3,      1,   1,      channels_first, "
+           "fwd_residual+dgrad+wgrad\n"
+           "pointwise, 2, 32, 32, 8x16,  1,      0,   1,      channels_first, fwd_residual+wgrad\n"
+           "depthwise, 2, 16, 16, 8x16,  5,      2,   16,     channels_first, fwd_residual+wgrad\n",
+           "overlap")) {
+    Problem problem = row.problem;
+    if (problem.pass != Pass::kBackwardData) problem.x.strides[1] = 1;
+    if (problem.pass != Pass::kForward) problem.y.strides[1] = 1;
+    if (auto& z = problem.epilogue.residual) z->strides[1] = 1;
+    cases.push_back({.name = row.name + "-" + row.pass, .call = {problem}, .seed = cases.size()});
+  }
+  run_suite(cases);
+}
+
 // Four groups share each product, and the tiles of a larger image hang over this one's edges.
 TEST(ConvSuite, NarrowKeepsANanToItsGroupAndWindow) {
   const std::vector<tools::Workload> rows = tools::parse_table(

@@ -59,7 +59,8 @@ Reduction reduction_of(const Shape& shape, const Config& config, const FilterMat
 // The most neighbouring pixels, up to 4, that one access to the output and to z can cover.
 int pixel_vector(const Request& request, i64 strip) {
   const Shape& shape = request.shape;
-  const auto vector_of = [&](const device::Strides& strides) {
+  const auto vector_of = [&](device::Strides strides) {
+    if (shape.dest_channels() == 1) strides.channel = 0;
     return strides.spatial[0] == 1
                ? planar::row_vector(request, strides, shape.dest_size(0), strip, 4)
                : 1;

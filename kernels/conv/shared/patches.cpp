@@ -42,7 +42,7 @@ Patch outline(const Request& request, const Shape& shape, const Tile& tile) {
   const Walk across = walk_of(shape, 0);
   Patch patch{.packed = count_packed(shape), .rows = count_rows(shape, tile)};
   Strides strides = shape.source_strides();
-  if (patch.packed > 1) strides.channel = 0;
+  if (patch.packed == shape.source_channels()) strides.channel = 0;
   const bool one_strip = count_strips(shape, tile) == 1;
   patch.vector = row_vector(request, strides, shape.source_size(0) * patch.packed,
                             one_strip ? 0 : i64{tile.width} * across.stride * patch.packed,
@@ -175,7 +175,7 @@ Request flattened(Request request) {
 int row_vector(const Request& request, const Strides& strides, i64 row, i64 strip, int most) {
   if (!request.aligned || request.runtime_shapes) return 1;
   const i64 bits = most | row | strip | strides.spatial[1] | strides.spatial[2] | strides.outer |
-                   (strides.channel == 1 && strides.spatial[0] == 1 ? 0 : strides.channel);
+                   strides.channel;
   return static_cast<int>(bits & -bits);
 }
 
