@@ -34,6 +34,30 @@ KILN_INLINE Vector<T, kCount> load_if(bool valid, const T* from) {
   return vector;
 }
 
+// As load_if, for many loads in a row: given an `if`, the compiler would work out each address
+// afresh. Two bytes come in the low half of a word.
+template <int kBytes>
+KILN_INLINE Vector<u32, ceil_div(kBytes, 4)> load_words_if(bool valid, const void* from) {
+  u32 words[4] = {};
+#define KILN_LOAD(type, operands)                                                                  \
+  asm volatile("{.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global." type " " operands ", [%4];}" \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])                    \
+               : "l"(from), "r"(u32{valid}))
+  if constexpr (kBytes == 2) {
+    KILN_LOAD("u16", "%0");
+  } else if constexpr (kBytes == 4) {
+    KILN_LOAD("b32", "%0");
+  } else if constexpr (kBytes == 8) {
+    KILN_LOAD("v2.b32", "{%0,%1}");
+  } else {
+    KILN_LOAD("v4.b32", "{%0,%1,%2,%3}");
+  }
+#undef KILN_LOAD
+  Vector<u32, ceil_div(kBytes, 4)> loaded;
+  memcpy(&loaded, words, sizeof(loaded));
+  return loaded;
+}
+
 // Given an `if`, the compiler would branch around each store, work out its address afresh, and
 // split some into words.
 template <class Value>

@@ -119,17 +119,22 @@ TEST(Compile, Mma) {
 }
 
 TEST(Compile, Narrow) {
-  const auto grouped = [](Pass pass, std::int64_t stride) {
+  const auto grouped = [](Pass pass, std::int64_t stride, Layout layout = Layout::kChannelsLast) {
     return Layer{.pass = pass,
                  .x = {32, 192, 30, 26},
                  .w = {192, 8, 3, 3},
-                 .window = {.stride = {stride}, .pad_low = {1}, .groups = 24}};
+                 .window = {.stride = {stride}, .pad_low = {1}, .groups = 24},
+                 .layout = layout};
   };
   const Layer volume{.x = {1, 32, 40, 64, 96}, .w = {32, 32, 3, 3, 3}, .epilogue = kBiasRelu};
   expect_clean("h100", {{grouped(Pass::kForward, 1), "narrow", "staged"},
                         {grouped(Pass::kBackwardFilter, 1), "narrow", "sliced"},
+                        {grouped(Pass::kForward, 1, Layout::kChannelsFirst), "narrow", "staged"},
+                        {grouped(Pass::kBackwardFilter, 2, Layout::kChannelsFirst), "narrow"},
                         {volume, "narrow"}});
-  expect_clean("sm_80", {{grouped(Pass::kBackwardData, 2), "narrow", "", true}});
+  expect_clean("sm_80",
+               {{grouped(Pass::kBackwardData, 2), "narrow", "", true},
+                {grouped(Pass::kBackwardData, 2, Layout::kChannelsFirst), "narrow", "", true}});
 }
 
 TEST(Compile, DepthwiseAndBanded) {

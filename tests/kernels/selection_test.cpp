@@ -195,7 +195,8 @@ TEST(Selection, NarrowSaysWhatItDoesNotTake) {
   };
   EXPECT_EQ(why(Layer{}), "");
   EXPECT_THAT(why({.x = {8, 136, 28, 20}, .w = {256, 136, 3, 3}}), HasSubstr("not 136 by 256"));
-  EXPECT_THAT(why({.layout = Layout::kChannelsFirst}), HasSubstr("x's channel stride is 560"));
+  EXPECT_THAT(why({.layout = Layout::kChannelsFirst}),
+              HasSubstr("channels-last inputs in a dense"));
   EXPECT_THAT(why({.window = {.stride = {9}}}), HasSubstr("up to 8, not 9"));
   EXPECT_THAT(
       why({.pass = Pass::kBackwardFilter, .type = DataType::kF32, .math = MathMode::kAllowTf32}),
@@ -226,10 +227,12 @@ TEST(Selection, NarrowCandidatesFitTheirDeviceAtAnySize) {
   for (const char* device : {"sm_90a", "sm_86"}) {
     for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
       for (const std::int64_t width : {4, 24, 64}) {
-        const Layer layer{.pass = pass,
-                          .x = {8, 384, 28, 20},
-                          .w = {384, width, 3, 3},
-                          .window = {.pad_low = {1}, .groups = 384 / width}};
+        Layer layer{.pass = pass,
+                    .x = {8, 384, 28, 20},
+                    .w = {384, width, 3, 3},
+                    .window = {.pad_low = {1}, .groups = 384 / width}};
+        expect_fit_at_any_size(layer, {1, 384, 3, 777}, device, "narrow");
+        layer.layout = Layout::kChannelsFirst;
         expect_fit_at_any_size(layer, {1, 384, 3, 777}, device, "narrow");
       }
     }
@@ -304,11 +307,16 @@ TEST(Selection, RunTimeShapesCompileNoSizeIn) {
 TEST(Selection, EachKindOfLayerGetsItsOwnAlgorithm) {
   const Layer stem{
       .x = {32, 3, 200, 160}, .w = {48, 3, 5, 5}, .window = {.stride = {2}, .pad_low = {2}}};
-  const Layer grouped{.x = {48, 216, 40, 24},
-                      .w = {216, 24, 3, 3},
-                      .window = {.stride = {2}, .pad_low = {1}, .groups = 9}};
+  Layer grouped{.x = {48, 216, 40, 24},
+                .w = {216, 24, 3, 3},
+                .window = {.stride = {2}, .pad_low = {1}, .groups = 9}};
   EXPECT_EQ(best(stem, "h100"), "planar");
   EXPECT_EQ(best(grouped, "h100"), "narrow");
+  grouped.layout = Layout::kChannelsFirst;
+  for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
+    grouped.pass = pass;
+    EXPECT_EQ(best(grouped, "h100"), "narrow");
+  }
   EXPECT_EQ(best(Layer{.layout = Layout::kChannelsFirst}, "h100"), "planar");
   EXPECT_EQ(best(Layer{.pass = Pass::kBackwardFilter, .layout = Layout::kChannelsFirst}, "h100"),
             "planar_wgrad");

@@ -154,6 +154,10 @@ void shape_narrow(Dice& dice, Sketch& sketch) {
       std::clamp(dice.among({2e5, 4e6}) / static_cast<double>(work), 50.0, 4000.0);
   add_axes(dice, sketch,
            {2, side(sketch, pixels), sketch.rank == 3 ? 3 : dice.among({3, 3, 7}), 3});
+  if (sketch.window.groups > 1 && dice.percent(40)) {
+    sketch.layout = Layout::kChannelsFirst;
+    align_rows(dice, sketch);
+  }
 }
 
 // Many have large filters at stride 1, and half have rows of whole vectors.

@@ -35,7 +35,7 @@ enum class ProblemKind {
   kChannelsFirst,
   kThin,  // at most 4 input or output channels, and patch embeddings
   kDepthwise,
-  kNarrow,  // few channels in each group, channels-last
+  kNarrow,  // few channels in each group
   kLongFilter,
   kPair,
 };

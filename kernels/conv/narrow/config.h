@@ -93,6 +93,9 @@ struct Patch {
   [[nodiscard]] KILN_CONSTEXPR int rows() const {
     return (tile.height() - 1) * along_h.stride + along_h.reach + 1;
   }
+  [[nodiscard]] KILN_CONSTEXPR int columns() const {
+    return (tile.width() - 1) * along_w.stride + along_w.reach + 1;
+  }
   // From the first that a strip reads to the last.
   [[nodiscard]] KILN_CONSTEXPR int strip_rows() const {
     return (tile.rows - 1) * along_h.stride + along_h.reach + 1;
@@ -124,6 +127,31 @@ struct Patch {
   }
 };
 
+// The axis that a tensor's vectors lie along, and their length. Elements that come one at a time
+// may lie anywhere.
+struct Access {
+  bool along_rows = false;
+  int vector = 1;
+};
+
+// A patch that is read along its rows, in blocks of one vector from each of kCopyBytes of channels.
+// Tiles start on a vector, so the halo always starts `lead` pixels into one.
+struct RowBlocks {
+  static constexpr int kRegisters = 32;  // that a thread loads before it waits for any
+
+  int lead;
+  int across;
+  int count;
+  int batch;  // that fit those registers
+
+  KILN_CONSTEXPR RowBlocks(const Patch& patch, int vector)
+      : lead((patch.along_w.lower % vector + vector) % vector),
+        across(ceil_div(lead + patch.columns(), vector)),
+        count(across * patch.rows() * patch.tile.planes * patch.bundles * patch.run_bytes /
+              kCopyBytes),
+        batch(kRegisters / 4 / larger(vector, 2)) {}
+};
+
 // What both kernels are told.
 struct Crew {
   Tile tile;
@@ -139,17 +167,21 @@ struct Crew {
   }
 };
 
+// How a gather's results are put together in shared memory.
+enum class Staging { kNone, kLines, kRows };
+
 // The forward pass and the data gradient. A CTA keeps the filter of one slab of the destination's
 // channels. Each of its warps has a role, which is some of those, and a pair of strips.
 struct GatherConfig {
   Crew crew;
-  int parts = 1;               // warps that split a bundle's destination channels
-  int fragments = 2;           // of 8 channels, in each part
-  int depth = 1;               // products that a patch has channels for
-  bool source_vectors = true;  // the source can be copied kCopyBytes at a time
+  int parts = 1;      // warps that split a bundle's destination channels
+  int fragments = 2;  // of 8 channels, in each part
+  int depth = 1;      // products that a patch has channels for
+  Access source;
   int filter_vector = 1;
   bool filter_transposed = false;  // its vectors run along the destination's channels
-  bool staged = false;             // results pass through shared memory
+  Staging staging = Staging::kNone;
+  int row_vector = 1;  // in which staged rows are written
   int element_bytes = 2;
 
   static constexpr int kFragmentBytes = 8 * kDepthBytes;
@@ -177,9 +209,17 @@ struct GatherConfig {
   [[nodiscard]] KILN_CONSTEXPR int staged_slot_bytes() const {
     return slot_for(roles() * role_bytes());
   }
+  // Of a destination channel. A warp writes to every other one, and those start a sector apart.
+  [[nodiscard]] KILN_CONSTEXPR int staged_plane_bytes(const Shape& shape) const {
+    return round_up(pixels(shape) * element_bytes, kLineBytes / 2) + kSectorBytes / 2;
+  }
   [[nodiscard]] KILN_CONSTEXPR int staging_bytes(const Shape& shape) const {
-    const int pixels = crew.tile.pairs() * 2 * kStripWidth * pixels_per_lane(shape);
-    return staged ? pixels * staged_slot_bytes() : 0;
+    if (staging == Staging::kRows) return roles() * fragments * 8 * staged_plane_bytes(shape);
+    return staging == Staging::kLines ? pixels(shape) * staged_slot_bytes() : 0;
+  }
+  // That a tile writes.
+  [[nodiscard]] KILN_CONSTEXPR int pixels(const Shape& shape) const {
+    return crew.tile.pairs() * 2 * kStripWidth * pixels_per_lane(shape);
   }
   // In each strip.
   [[nodiscard]] KILN_CONSTEXPR int pixels_per_lane(const Shape& shape) const {
@@ -200,7 +240,7 @@ struct GradientConfig {
   struct Side {
     int blocks = 1;  // of each warp
     int parts = 1;   // warps
-    bool vectors = true;
+    Access access;
 
     [[nodiscard]] KILN_CONSTEXPR int channels() const { return parts * blocks * kBlock; }
     [[nodiscard]] KILN_CONSTEXPR int bytes() const { return parts * blocks * kBlockBytes; }

@@ -8,6 +8,7 @@
 // The host's half of what the narrow kernels have in common: tiles, resources and cost.
 namespace kiln::conv::narrow {
 
+using device::strips::Access;
 using device::strips::Crew;
 using device::strips::kDepthBytes;
 using device::strips::Patch;
@@ -23,11 +24,18 @@ std::vector<Variant> gradient_variants(const Request& request);
 
 // How many groups go into a bundle, given a group's channels in each tensor that is loaded.
 int groups_to_pack(const Request& request, std::initializer_list<int> channels);
-// Whether every bundle of x, or of y, can be copied in the widest vectors.
-bool has_vectors(const Request& request, bool of_x, int packed);
+// Whether any activations that the pass reads are other than channels-last.
+bool reads_rows(const Request& request);
+// The most pixels, up to `most`, in which all rows of x, or of y, can be taken.
+int row_vector(const Request& request, bool of_x, int most);
+// How x, or y, is loaded. Along the channels, that is in the widest vectors or in none.
+Access access_to(const Request& request, bool of_x, int packed);
 
 // For each count of warps and of rows up to `most_rows`, the tile that covers the layer best.
 std::vector<Tile> tiles_for(const Request& request, int roles, int most_rows);
+
+// What a thread needs while it loads rows, beside its sums.
+inline constexpr int kRowRegisters = device::strips::RowBlocks::kRegisters + 8;
 
 // What a CTA holds.
 struct Footprint {
@@ -52,6 +60,15 @@ int ctas_per_slab(const Request& request, const Crew& crew, int slabs);
 Geometry geometry_of(const Request& request, const Crew& crew, const Footprint& footprint,
                      i64 ctas);
 
+// What it takes a CTA to load its patches for one step.
+struct Loads {
+  double bytes = 0;  // from the L2, and more if they come in a slow way
+  double waits = 0;  // for loads that pass through registers
+
+  Loads operator+(const Loads& other) const { return {bytes + other.bytes, waits + other.waits}; }
+  Loads operator*(double share) const { return {share * bytes, share * waits}; }
+};
+
 // What a kernel has to do.
 struct Work {
   int warps = 0;
@@ -62,23 +79,25 @@ struct Work {
   double matrix_loads = 0;
   double store_clocks = 0;  // of the load and store unit
   double barriers = 1;
-  // Of a CTA, as weighed by traffic_of().
-  double step_bytes = 0;
+  // Of a CTA.
+  Loads loads;
   double once_bytes = 0;
   // From scatter_of().
   double read_scatter = 0;
   double write_scatter = 0;
 };
 
-// The bytes that a patch takes from the L2, and more if it takes them in a slow way.
-double traffic_of(const Patch& patch, bool vectors);
+Loads loads_of(const Request& request, const Patch& patch, const Access& access, int warps);
 // The L2's requests for each line of a tensor, past the first, if it is taken `run_bytes` at a
 // time. Each group has `channels`.
 double scatter_of(const Request& request, int run_bytes, int channels);
+// The same for a channels-first tensor, of whose rows a tile takes `pixels` at a time.
+double row_scatter_of(const Request& request, const Tile& tile, int pixels);
 double estimate_us(const Request& request, const Crew& crew, const Work& work);
 
 // The end of a candidate's name.
 std::string name_of(const Crew& crew);
 std::string initialiser(const Crew& crew);
+std::string initialiser(const Access& access);
 
 }  // namespace kiln::conv::narrow

@@ -10,19 +10,26 @@ namespace {
 
 using device::Shape;
 using device::strips::Cover;
+using device::strips::Staging;
 using Config = device::strips::GatherConfig;
 
 // The widths of the accesses, which follow the tensors' strides and alignment.
 void choose_vectors(Config& config, const Request& request) {
   const Shape& shape = request.shape;
   const Crew& crew = config.crew;
-  config.source_vectors = has_vectors(request, !shape.transposed(), crew.packed);
+  config.source = access_to(request, !shape.transposed(), crew.packed);
 
   const int channels = shape.dest_channels() * std::gcd(crew.packed, shape.groups);
   const int along_out = channel_vector(request, shape.dest_strides(), channels, request.type);
   const int along_z = channel_vector(request, shape.extents.z_strides, channels, request.type);
   config.crew.store_vector = std::gcd(2 * config.fragments, std::min(along_out, along_z));
-  config.staged &= along_out * config.element_bytes == kVectorBytes;
+  const bool stages = config.staging == Staging::kRows
+                          ? shape.dest_strides().channel != 1
+                          : along_out * config.element_bytes == kVectorBytes;
+  if (!stages) config.staging = Staging::kNone;
+  if (config.staging == Staging::kRows)
+    config.row_vector =
+        row_vector(request, shape.transposed(), kVectorBytes / config.element_bytes);
 
   // ldmatrix transposes 16-bit elements, and a lane's columns are neighbours only in pairs.
   const int along_c = channel_vector(request, shape.w_strides, shape.c, request.type);
@@ -42,8 +49,9 @@ Footprint footprint_of(const Config& config, const Request& request) {
   const Shape& shape = request.shape;
   const int column = shape.axes[1].filter * config.fragments * 2;
   const int spare = 44 + (request.runtime_shapes ? 24 : 0) + (request.tf32 ? 8 : 0);
+  const int loading = config.source.along_rows ? kRowRegisters : 24;
   return {.warps = config.warps(),
-          .registers = count_sums(config, shape) + std::max(column, 24) + spare,
+          .registers = count_sums(config, shape) + std::max(column, loading) + spare,
           .stage_bytes = config.patch(shape).bytes(),
           .kept_bytes = filter_bytes(config, shape) + config.staging_bytes(shape)};
 }
@@ -53,16 +61,43 @@ std::optional<Steps> build(Config config, const Request& request) {
   const int slabs = config.slabs(request.shape);
   const KernelTemplate kernel{
       "narrow_gather", "conv/narrow/gather.cuh", "strips::GatherConfig",
-      fmt::format("{{.crew = {},\n      .parts = {}, .fragments = {}, .depth = {}, "
-                  ".source_vectors = {},\n      .filter_vector = {}, .filter_transposed = {}, "
-                  ".staged = {}, .element_bytes = {}}}",
-                  initialiser(config.crew), config.parts, config.fragments, config.depth,
-                  config.source_vectors, config.filter_vector, config.filter_transposed,
-                  config.staged, config.element_bytes)};
+      fmt::format("{{.crew = {},\n      .parts = {}, .fragments = {}, .depth = {}, .source = {},\n"
+                  "      .filter_vector = {}, .filter_transposed = {},\n"
+                  "      .staging = strips::Staging({}), .row_vector = {}, .element_bytes = {}}}",
+                  narrow::initialiser(config.crew), config.parts, config.fragments, config.depth,
+                  narrow::initialiser(config.source), config.filter_vector,
+                  config.filter_transposed, static_cast<int>(config.staging), config.row_vector,
+                  config.element_bytes)};
   const i64 ctas = i64{slabs} * ctas_per_slab(request, config.crew, slabs);
   return Steps{make_step(kernel, request,
                          geometry_of(request, config.crew, footprint_of(config, request), ctas),
                          device::Params{.extents = request.shape.extents})};
+}
+
+// What a warp's stores cost for each tile.
+struct Stores {
+  double clocks;
+  double scatter;
+};
+
+Stores stores_of(const Config& config, const Request& request) {
+  const Shape& shape = request.shape;
+  const Crew& crew = config.crew;
+  const int sums = count_sums(config, shape);
+  const double words = 1.0 * sums * config.element_bytes / 4;
+  const auto scatter = [&](int run) { return scatter_of(request, run, shape.dest_channels()); };
+  switch (config.staging) {
+    // Results pass the load and store unit three times.
+    case Staging::kLines: return {3 * words, scatter(config.roles() * config.role_bytes())};
+    // The first time, they go one by one.
+    case Staging::kRows:
+      return {sums + std::max(2 * words, 3.0 * sums / config.row_vector),
+              row_scatter_of(request, crew.tile, crew.tile.width() * walk_of(shape, 0).phases)};
+    // A store takes a clock for each of its pixels.
+    default:
+      return {8.0 * sums / crew.store_vector,
+              scatter(4 * crew.store_vector * config.element_bytes)};
+  }
 }
 
 // Completes a config that has its channels, tile and residency.
@@ -81,25 +116,28 @@ std::optional<double> fit_and_estimate(Config& config, const Request& request) {
   const int taps = shape.axes[1].filter;
   const double columns = busy * shape.axes[0].filter * config.depth;
   const int rows = std::min(patch.strip_rows(), crew.tile.rows * taps);
-  const int read_run = crew.bundles * patch.run_bytes;
-  const int written_run = config.staged ? config.roles() * config.role_bytes()
-                                        : 4 * crew.store_vector * config.element_bytes;
-  // A direct store takes a clock for each of its pixels. A staged one passes three times.
-  const int sums = count_sums(config, shape);
-  const double stores =
-      config.staged ? 3.0 * sums * config.element_bytes / 4 : 8.0 * sums / crew.store_vector;
-  return estimate_us(request, crew,
-                     {.warps = config.warps(),
-                      .ctas = i64{slabs} * sharers,
-                      .steps = steps,
-                      .products = columns * taps * crew.tile.rows * config.fragments,
-                      .matrix_loads = columns * (rows + ceil_div(taps * config.fragments, 2)),
-                      .store_clocks = stores / config.steps(shape),
-                      .barriers = 1 + (config.staged ? 1.0 / config.steps(shape) : 0),
-                      .step_bytes = busy * traffic_of(patch, config.source_vectors),
-                      .once_bytes = static_cast<double>(filter_bytes(config, shape)),
-                      .read_scatter = scatter_of(request, read_run, shape.source_channels()),
-                      .write_scatter = scatter_of(request, written_run, shape.dest_channels())});
+  const Stores stores = stores_of(config, request);
+  const double read_scatter =
+      config.source.along_rows
+          ? row_scatter_of(request, crew.tile, patch.columns())
+          : scatter_of(request, crew.bundles * patch.run_bytes, shape.source_channels());
+  // A channels-first filter of 16-bit elements passes through registers, a few at a time.
+  const bool slow_filter =
+      config.source.along_rows && config.filter_vector * config.element_bytes < 4;
+  const bool staged = config.staging != Staging::kNone;
+  return estimate_us(
+      request, crew,
+      {.warps = config.warps(),
+       .ctas = i64{slabs} * sharers,
+       .steps = steps,
+       .products = columns * taps * crew.tile.rows * config.fragments,
+       .matrix_loads = columns * (rows + ceil_div(taps * config.fragments, 2)),
+       .store_clocks = stores.clocks / config.steps(shape),
+       .barriers = 1 + (staged ? 1.0 / config.steps(shape) : 0),
+       .loads = loads_of(request, patch, config.source, config.warps()) * busy,
+       .once_bytes = (slow_filter ? 5 : 1) * static_cast<double>(filter_bytes(config, shape)),
+       .read_scatter = read_scatter,
+       .write_scatter = stores.scatter});
 }
 
 // Adds a split for each depth of a patch, and for each way to store.
@@ -110,11 +148,13 @@ void add_splits(std::vector<Config>& splits, Config config, const Request& reque
   for (config.depth = crew.bundles > 1 ? products : 1; config.depth <= products; ++config.depth) {
     if (crew.bundles * config.depth * kDepthBytes > kMostSlotBytes) break;
     if (products % config.depth != 0) continue;
-    for (const bool staged : {false, true}) {
-      config.staged = staged && config.roles() > 1 && config.role_bytes() < 64 &&
-                      config.staged_slot_bytes() >= 64;
+    const bool splits_lines =
+        config.roles() > 1 && config.role_bytes() < 64 && config.staged_slot_bytes() >= 64;
+    for (const Staging staging : {Staging::kNone, Staging::kLines, Staging::kRows}) {
+      if (staging == Staging::kLines && !splits_lines) continue;
+      config.staging = staging;
       choose_vectors(config, request);
-      if (config.staged == staged) splits.push_back(config);
+      if (config.staging == staging) splits.push_back(config);
     }
   }
 }
@@ -131,7 +171,8 @@ std::vector<Config> channel_splits(const Request& request) {
     if (ceil_div(total, all_parts) < fragments) continue;
     for (int parts = 1; parts <= std::min(all_parts, kMostWarps); ++parts) {
       if (all_parts % parts != 0) continue;
-      // More bundles serve only to lengthen the runs of memory that a CTA reads and writes.
+      // More bundles lengthen the runs of channels-last memory that a CTA reads and writes, and
+      // give all warps work on a small image.
       const int most =
           std::min(parts < all_parts ? 1 : ceil_div(shape.groups, packed), kMostWarps / parts);
       for (int bundles = 1; bundles <= most; bundles *= 2) {
@@ -171,7 +212,7 @@ std::vector<Variant> gather_variants(const Request& request) {
   for (const auto& [us, c] : finalists.take()) {
     all.push_back({fmt::format("{}x{}x{}/warp{}/{}{}", c.crew.bundles, c.parts * c.fragments * 8,
                                c.depth * kDepthBytes / c.element_bytes, c.fragments * 8,
-                               name_of(c.crew), c.staged ? "/staged" : ""),
+                               name_of(c.crew), c.staging == Staging::kNone ? "" : "/staged"),
                    us, 0, std::bind_front(build, c)});
   }
   return all;

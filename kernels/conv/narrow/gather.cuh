@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.cr
     char* buffer = stages.to_fill();
     if (next_tile >= cover.tiles()) return;
     if (!is_idle(next_tile, next_step)) {
-      load_patch<patch, config.warps(), config.source_vectors>(
+      load_patch<patch, config.warps(), config.source>(
           buffer, source, shape, warp, cover.corner(next_tile), Role<Layer>(slab, 0).bundle,
           next_step % kChunks * (patch.run_bytes / sizeof(In)),
           [&](int depth) { return source_of(shape, 2, depth, next_step / kChunks); });

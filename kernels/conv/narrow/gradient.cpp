@@ -20,8 +20,8 @@ struct Choice {
 };
 
 void choose_vectors(Config& config, const Request& request) {
-  config.x.vectors = has_vectors(request, true, config.crew.packed);
-  config.y.vectors = has_vectors(request, false, config.crew.packed);
+  config.x.access = access_to(request, true, config.crew.packed);
+  config.y.access = access_to(request, false, config.crew.packed);
   config.crew.store_vector = std::min(output_vector(request), 2);
 }
 
@@ -42,16 +42,18 @@ Footprint footprint_of(const Config& config, const Request& request) {
   const int window_rows = std::min(rows_read(config, shape), walk_of(shape, 1).reach + 1);
   const int window = window_rows * config.tap_columns(shape) * config.x.blocks;
   const int spare = 48 + (request.runtime_shapes ? 16 : 0);
+  const int operands =
+      std::max(4 * (window + config.y.blocks), reads_rows(request) ? kRowRegisters : 0);
   return {.warps = config.warps(),
-          .registers = 4 * (config.fragments(shape) + window + config.y.blocks) + spare,
+          .registers = 4 * config.fragments(shape) + operands + spare,
           .stage_bytes = config.x_patch(shape).bytes() + config.y_patch().bytes(),
           .kept_bytes = device::strips::kLineBytes,
           .final_bytes = i64{config.warps()} * config.fragments(shape) * kFragmentBytes};
 }
 
 std::string initialiser(const Config::Side& side) {
-  return fmt::format("{{.blocks = {}, .parts = {}, .vectors = {}}}", side.blocks, side.parts,
-                     side.vectors);
+  return fmt::format("{{.blocks = {}, .parts = {}, .access = {}}}", side.blocks, side.parts,
+                     narrow::initialiser(side.access));
 }
 
 std::optional<Steps> build(Choice choice, const Request& original) {
@@ -82,21 +84,24 @@ std::optional<double> fit_and_estimate(Choice& choice, const Request& request) {
     return std::nullopt;
   crew.staggered = crew.resident == 1 && config.warps() > 4 && crew.stages > 2;
 
-  const double scatter = (scatter_of(request, crew.bundles * config.x.bytes(), shape.c) +
-                          scatter_of(request, crew.bundles * config.y.bytes(), shape.k)) /
-                         2;
+  const auto scatter = [&](const Config::Side& side, const Patch& patch, int channels) {
+    return side.access.along_rows ? row_scatter_of(request, crew.tile, patch.columns())
+                                  : scatter_of(request, crew.bundles * side.bytes(), channels);
+  };
+  const Patch x = config.x_patch(shape), y = config.y_patch();
   const int x_loads = rows_read(config, shape) * config.tap_columns(shape) * config.x.blocks;
   return slices.estimated_us() +
-         estimate_us(request, crew,
-                     {.warps = config.warps(),
-                      .ctas = i64{config.slabs(shape)} * slices.count(),
-                      .steps = steps,
-                      .products = 1.0 * crew.tile.rows * config.fragments(shape),
-                      .matrix_loads = 1.0 * x_loads + crew.tile.rows * config.y.blocks,
-                      .step_bytes = traffic_of(config.x_patch(shape), config.x.vectors) +
-                                    traffic_of(config.y_patch(), config.y.vectors),
-                      .once_bytes = static_cast<double>(footprint.final_bytes),
-                      .read_scatter = scatter});
+         estimate_us(
+             request, crew,
+             {.warps = config.warps(),
+              .ctas = i64{config.slabs(shape)} * slices.count(),
+              .steps = steps,
+              .products = 1.0 * crew.tile.rows * config.fragments(shape),
+              .matrix_loads = 1.0 * x_loads + crew.tile.rows * config.y.blocks,
+              .loads = loads_of(request, x, config.x.access, config.warps()) +
+                       loads_of(request, y, config.y.access, config.warps()),
+              .once_bytes = static_cast<double>(footprint.final_bytes),
+              .read_scatter = (scatter(config.x, x, shape.c) + scatter(config.y, y, shape.k)) / 2});
 }
 
 std::vector<Config::Side> sides_for(int channels) {

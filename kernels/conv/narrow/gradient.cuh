@@ -225,12 +225,12 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.cr
     char* buffer = stages.to_fill();
     if (next_tile < cover.tiles()) {
       const Place corner = cover.corner(next_tile);
-      load_patch<x_patch, config.warps(), config.x.vectors>(
+      load_patch<x_patch, config.warps(), config.x.access>(
           buffer, x, shape, warp, corner, first.bundle, first.x_channel,
           [&](int depth) { return source_of(shape, 2, depth, first.depth); });
-      load_patch<y_patch, config.warps(), config.y.vectors>(
-          buffer + x_patch.bytes(), y, shape, warp, corner, first.bundle, first.y_channel,
-          [](int depth) { return depth; });
+      load_patch<y_patch, config.warps(), config.y.access>(buffer + x_patch.bytes(), y, shape, warp,
+                                                           corner, first.bundle, first.y_channel,
+                                                           [](int depth) { return depth; });
       next_tile += params.slices;
     }
     commit_copies();

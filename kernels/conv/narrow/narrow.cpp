@@ -34,12 +34,10 @@ std::string refusal(const Request& request) {
     return fmt::format("takes groups of up to {} channels by {}, not {} by {}", kMostChannels,
                        kMostWideChannels, std::min(shape.c, shape.k), std::max(shape.c, shape.k));
   }
-  for (const auto& [operand, strides] : {std::pair{&request.x, shape.extents.x_strides},
-                                         std::pair{&request.y, shape.extents.y_strides}}) {
-    if (*operand && strides.channel != 1) {
-      return fmt::format("needs channels-last inputs, but {}'s channel stride is {}",
-                         (*operand)->view.name, strides.channel);
-    }
+  // Those have algorithms that needn't turn the tensor.
+  if (narrow::reads_rows(request) && (shape.groups == 1 || shape.c == 1)) {
+    return fmt::format("needs channels-last inputs in a {} layer",
+                       shape.groups == 1 ? "dense" : "depthwise");
   }
   const double pixels =
       1.0 * device::strips::count_planes(shape) * positions_on(shape, 0) * positions_on(shape, 1);

@@ -1,52 +1,10 @@
 #pragma once
 
-#include "conv/narrow/config.h"
-#include "device/extent.cuh"
-#include "device/params.h"
+#include "conv/narrow/rows.cuh"
 #include "device/ptx.cuh"
 
 // How the narrow kernels bring patches to shared memory.
 namespace kiln::device::strips {
-
-// The coordinate of the source that a stored tap joins to `dest`. Negative if it joins none.
-KILN_INLINE int source_of(const Shape& shape, int axis, int dest, int tap) {
-  const Axis a = shape.axes[axis];
-  const int reach = tap_reach(shape, axis, tap);
-  if (!shape.transposed()) return dest * a.stride - a.pad + reach;
-  const int scaled = dest + a.pad - reach;
-  return scaled % a.stride == 0 ? scaled / a.stride : -1;
-}
-
-// The image and depth of one of the tiles' planes.
-KILN_INLINE Point<int> plane_of(const Shape& shape, int plane) {
-  return unflatten(plane, 1, 1, shape.dest_size(2));
-}
-
-// x or y, or a gradient of theirs.
-template <class T>
-struct Activations {
-  const T* data;
-  Strides strides;
-  int sizes[kAxes];
-  int channels;
-  int bundle_channels;
-
-  KILN_INLINE Activations(const Params& params, const Shape& shape, bool is_x, int packed)
-      : data(static_cast<const T*>(is_x ? params.x : params.y)),
-        strides(shape.extents.y_strides),
-        channels(shape.groups * (is_x ? shape.c : shape.k)),
-        bundle_channels(packed * (is_x ? shape.c : shape.k)) {
-    if (is_x) strides = shape.extents.x_strides;
-#pragma unroll
-    for (int axis = 0; axis < kAxes; ++axis) {
-      sizes[axis] = static_cast<int>(is_x ? shape.extents.x[axis] : shape.extents.y[axis]);
-    }
-  }
-
-  KILN_INLINE bool holds(int axis, int at) const {
-    return static_cast<u32>(at) < static_cast<u32>(sizes[axis]);
-  }
-};
 
 // kCopyBytes of a pixel: `count` channels, and zeros after them.
 template <bool kVectors, class T>
@@ -65,15 +23,11 @@ KILN_INLINE void copy_channels(char* to, const T* from, int count, bool valid) {
   }
 }
 
-// Starts the copy of the patch of the tile at `corner`, from `channel` on in each bundle from
-// `bundle` on. `depth_of` takes the depth of a tile's plane to the tensor's. Whatever lies outside
-// the tensor or the bundle becomes zero.
-//
 // A lane keeps its channels, and goes down a column, so that a copy costs little more than a test.
 template <Patch kPatch, int kWarps, bool kVectors, class T, class DepthOf>
-KILN_INLINE void load_patch(char* buffer, const Activations<T>& tensor, const Shape& shape,
-                            u32 warp, const Place& corner, int bundle, int channel,
-                            DepthOf depth_of) {
+KILN_INLINE void load_pixels(char* buffer, const Activations<T>& tensor, const Shape& shape,
+                             u32 warp, const Place& corner, int bundle, int channel,
+                             DepthOf depth_of) {
   constexpr Patch patch = kPatch;
   constexpr Tile tile = kPatch.tile;
   constexpr Walk along_w = kPatch.along_w, along_h = kPatch.along_h;
@@ -94,8 +48,9 @@ KILN_INLINE void load_patch(char* buffer, const Activations<T>& tensor, const Sh
   const u32 byte = static_cast<u32>(lane_index()) % kLanesPerSlot * kCopyBytes;
   if (byte >= patch.bundles * patch.run_bytes) return;
   const int within = channel + static_cast<int>(byte % patch.run_bytes / sizeof(T));
-  const int own = (bundle + byte / patch.run_bytes) * tensor.bundle_channels + within;
-  const int count = smaller(tensor.bundle_channels - within, tensor.channels - own);
+  bundle += byte / patch.run_bytes;
+  const int own = bundle * tensor.bundle_channels + within;
+  const int count = tensor.channels_left(bundle, within);
   const int first_row = warp / kPlaneStep;
 
 #pragma unroll 1
@@ -133,7 +88,23 @@ KILN_INLINE void load_patch(char* buffer, const Activations<T>& tensor, const Sh
   }
 }
 
-// Buffers that the whole CTA fills with cp.async, one group each, and reads in the same order.
+// Starts the copy of the patch of the tile at `corner`, from `channel` on in each bundle from
+// `bundle` on. `depth_of` takes the depth of a tile's plane to the tensor's. Whatever lies outside
+// the tensor or the bundle becomes zero.
+template <Patch kPatch, int kWarps, Access kAccess, class T, class DepthOf>
+KILN_INLINE void load_patch(char* buffer, const Activations<T>& tensor, const Shape& shape,
+                            u32 warp, const Place& corner, int bundle, int channel,
+                            DepthOf depth_of) {
+  if constexpr (kAccess.along_rows) {
+    load_rows<kPatch, kWarps, kAccess.vector>(buffer, tensor, shape, corner, bundle, channel,
+                                              depth_of);
+  } else {
+    load_pixels<kPatch, kWarps, (kAccess.vector > 1)>(buffer, tensor, shape, warp, corner, bundle,
+                                                      channel, depth_of);
+  }
+}
+
+// Buffers that the whole CTA fills, with one group of cp.async each, and reads in the same order.
 template <int kStages, int kStageBytes>
 class Stages {
  public:

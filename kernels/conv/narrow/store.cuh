@@ -1,6 +1,6 @@
 #pragma once
 
-#include "conv/narrow/filter.cuh"
+#include "conv/narrow/staging.cuh"
 #include "device/epilogue.cuh"
 #include "device/guarded.cuh"
 
@@ -26,73 +26,21 @@ KILN_INLINE float sum_alone(const Params& params, const Shape& shape, const Poin
       point.at[axis] = source_of(shape, axis, dest.at[axis], tap.at[axis]);
       inside &= source.holds(axis, point.at[axis]);
     }
-    const In* from = source.data + point.offset(source.strides) + group * source.bundle_channels;
+    const In* from = source.data + point.offset(source.strides) +
+                     group * source.bundle_channels * source.strides.channel;
     const In* weights = filter + tap.offset(shape.w_strides);
 #pragma unroll 1
     for (int c = 0; c < (inside ? shape.source_channels() : 0); ++c)
-      sum += widen(from[c]) * widen(weights[c * shape.w_source_stride()]);
+      sum += widen(from[c * source.strides.channel]) * widen(weights[c * shape.w_source_stride()]);
   }
   return sum;
 }
-
-// The outputs of one column of a strip's positions. In a strided data gradient a position is a
-// block of pixels, one for each phase. Pixels are numbered down first.
-template <class Layer>
-class Outputs {
-  static constexpr Tile kTile = Layer::kConfig.crew.tile;
-  static constexpr Walks kWalks{Layer::kShape};
-  static constexpr int kPhasesDown = kWalks[1].phases;
-
- public:
-  static constexpr int kColumns = kWalks[0].phases;
-  static constexpr int kRows = kTile.rows * kPhasesDown;
-  static constexpr int kPixels = kColumns * kRows;
-
-  KILN_INLINE Outputs(const Shape& shape, const Place& corner, int strip, int column) {
-    constexpr Tile tile = kTile;
-    const Place place = tile.locate(corner, tile.strip(strip));
-    first_ = plane_of(shape, place.plane);
-    first_.at[0] = (place.w + column) * kColumns;
-    first_.at[1] = place.h * kPhasesDown;
-    const bool exists = first_.outer < static_cast<int>(shape.extents.batch);
-    columns_left_ = exists ? static_cast<int>(shape.dest_size(0)) - first_.at[0] : 0;
-    rows_left_ = static_cast<int>(shape.dest_size(1)) - first_.at[1];
-  }
-
-  KILN_INLINE bool exists(u32 pixel) const {
-    return (across(pixel) < columns_left_) & (down(pixel) < rows_left_);
-  }
-  KILN_INLINE Point<int> point(u32 pixel) const {
-    return {first_.outer, {first_.at[0] + across(pixel), first_.at[1] + down(pixel), first_.at[2]}};
-  }
-  // An offset comes in two parts, so that with fixed shapes the second folds into an instruction.
-  KILN_INLINE i64 origin(const Strides& strides, int channel) const {
-    return first_.offset(strides) + channel * strides.channel;
-  }
-  static KILN_INLINE i64 further(const Strides& strides, u32 pixel, int channels) {
-    return across(pixel) * strides.spatial[0] + down(pixel) * strides.spatial[1] +
-           channels * strides.channel;
-  }
-
- private:
-  static KILN_INLINE int across(u32 pixel) {
-    constexpr int kFold = kTile.folded ? kTile.width() * kColumns : 0;
-    return pixel / kRows + pixel % kRows * kFold;
-  }
-  static KILN_INLINE int down(u32 pixel) { return kTile.folded ? 0 : pixel % kRows; }
-
-  Point<int> first_;
-  int columns_left_;
-  int rows_left_;
-};
 
 // A warp's sums: for each lane, some channels of one column of each of two strips.
 template <class Layer>
 using Sums = float[Outputs<Layer>::kColumns][Outputs<Layer>::kRows][Layer::kConfig.fragments][4];
 
-// Applies the epilogue to a warp's sums and stores them. A role may have as little as a sector of
-// each pixel, and the L2 takes a request for each. With `staged`, the roles put their results
-// together in shared memory, and write whole lines.
+// Applies the epilogue to a warp's sums and stores them.
 template <class Layer>
 class Store {
   using Out = typename Layer::Out;
@@ -100,13 +48,13 @@ class Store {
   static constexpr int kRows = Outputs<Layer>::kRows, kPixels = Outputs<Layer>::kPixels;
   static constexpr int kChannels = 2 * kConfig.fragments;  // of a lane
   static constexpr int kVector = kConfig.crew.store_vector;
-  static constexpr u32 kRoles = kConfig.roles(), kRoleBytes = kConfig.role_bytes();
-  static constexpr u32 kSlotBytes = kConfig.staged_slot_bytes();
+  static constexpr u32 kRoles = kConfig.roles();
+  static constexpr bool kStaged = kConfig.staging != Staging::kNone;
   using Values = float[kPixels * kChannels];
 
  public:
   KILN_INLINE Store(const Params& params, const Shape& shape, char* staging, int slab, u32 warp)
-      : params_(params), shape_(shape), staging_(staging), slab_(slab), warp_(warp) {}
+      : params_(params), shape_(shape), staging_(staging, warp), slab_(slab), warp_(warp) {}
 
   // Starts a residual on its way, so that the epilogue waits only for the L2.
   KILN_INLINE void prefetch(const Place& corner) const {
@@ -135,10 +83,9 @@ class Store {
       if constexpr (kConfig.crew.packed > 1) repair(own, outputs);
       finish(own, outputs, half);
     }
-    if constexpr (kConfig.staged) {
+    if constexpr (kStaged) {
       __syncthreads();
-#pragma unroll
-      for (int half = 0; half < 2; ++half) write_lines(corner, half);
+      staging_.write(static_cast<Out*>(params_.out), shape_, slab_, corner);
     }
   }
 
@@ -205,10 +152,9 @@ class Store {
 #pragma unroll
       for (int j = 0; j < kVector; ++j) results[j] = epilogue.activate(own[i + j]);
       auto bits = narrowed<Out>(results);
-      if constexpr (kConfig.staged) {
-        const u32 byte =
-            warp_ % kRoles * kRoleBytes + (within_bundle(index) - role.first) * sizeof(Out);
-        *reinterpret_cast<decltype(bits)*>(staged(half, pixel, lane_index() / 4, byte)) = bits;
+      if constexpr (kStaged) {
+        char* to = staging_.at(half, pixel, within_bundle(index) - role.first);
+        *reinterpret_cast<decltype(bits)*>(to) = bits;
       } else {
         store_if(exists[index] & outputs.exists(pixel),
                  out + outputs.further(strides, pixel, role.distance(index)), bits);
@@ -216,41 +162,9 @@ class Store {
     }
   }
 
-  // Sectors are swizzled, since four lanes write one, and four columns at a time.
-  KILN_INLINE char* staged(int half, int pixel, u32 column, u32 byte) const {
-    constexpr u32 kPitch = smaller<u32>(kSlotBytes, kLineBytes);
-    const u32 key = column * kPitch / kLineBytes % (kPitch / kSectorBytes);
-    return staging_ + (strip(0) * kPixels * kStripWidth + column) * kSlotBytes +
-           (byte ^ key * kSectorBytes) + (half * kPixels + pixel) * kStripWidth * kSlotBytes;
-  }
-
-  // The roles take alternate pixels.
-  KILN_INLINE void write_lines(const Place& corner, int half) const {
-    constexpr u32 kLanesPerSlot = kSlotBytes / kCopyBytes;
-    const u32 byte = lane_index() % kLanesPerSlot * kCopyBytes;
-    const Role<Layer> owner(slab_, byte / kRoleBytes);
-    const int within = owner.first + byte % kRoleBytes / sizeof(Out);
-    if (byte >= kRoles * kRoleBytes || !owner.exists(within)) return;
-    const Strides strides = shape_.dest_strides();
-#pragma unroll
-    for (int first = 0; first < kStripWidth; first += 32 / kLanesPerSlot) {
-      const int column = first + lane_index() / kLanesPerSlot;
-      const Outputs<Layer> outputs(shape_, corner, strip(half), column);
-      Out* out = static_cast<Out*>(params_.out) + outputs.origin(strides, owner.channel(within));
-#pragma unroll
-      for (u32 turn = 0; turn < kPixels; turn += kRoles) {
-        const u32 pixel = turn + warp_ % kRoles;
-        const char* from = staged(half, smaller<u32>(pixel, kPixels - 1), column, byte);
-        const auto bits = *reinterpret_cast<const Bits<kCopyBytes>*>(from);
-        store_if((pixel < kPixels) & outputs.exists(pixel),
-                 out + outputs.further(strides, pixel, 0), bits);
-      }
-    }
-  }
-
   const Params& params_;
   const Shape& shape_;
-  char* staging_;
+  Choose<kConfig.staging == Staging::kRows, RowStaging<Layer>, LineStaging<Layer>> staging_;
   int slab_;
   u32 warp_;
 };
