@@ -246,26 +246,10 @@ TEST(ConvSuite, InputsWhoseChannelsOverlap) {
   run_suite(cases);
 }
 
-// Rows in vectors of each length, halos that start anywhere in one, and bundles left part empty.
-TEST(ConvSuite, NarrowTurnsChannelsFirstRows) {
+// Each row exactly, on integers, and then with a NaN to contain.
+void run_narrow(std::string_view table) {
   std::vector<Case> cases;
-  for (const tools::Workload& row : tools::parse_table(
-           "name,   n, c,  k,  input,  filter, stride, pad, groups, dtype, layout,         passes\n"
-           "eights, 3, 48, 48, 9x24,   3,      1,      1,   6,      f16,   channels_first, "
-           "fwd_residual+dgrad+wgrad\n"
-           "pairs,  3, 20, 20, 6x14,   5,      1,      2,   5,      bf16,  channels_first, "
-           "fwd+dgrad+wgrad\n"
-           "odd,    5, 64, 48, 7x7,    3,      1,      1,   2,      f16,   channels_first, "
-           "fwd+dgrad+wgrad\n"
-           "down,   2, 72, 72, 10x24,  3,      2,      1,   3,      bf16,  channels_first, "
-           "fwd+dgrad+wgrad\n"
-           "skip,   2, 30, 18, 6x36,   1,      3,      0,   3,      f16,   channels_first, "
-           "fwd+dgrad+wgrad\n"
-           "line,   2, 32, 64, 700,    7,      1,      3,   4,      f16,   channels_first, "
-           "fwd+dgrad+wgrad\n"
-           "volume, 2, 16, 16, 4x5x12, 3,      1,      1,   2,      tf32,  channels_first, "
-           "fwd+dgrad\n",
-           "rows")) {
+  for (const tools::Workload& row : tools::parse_table(table, "narrow")) {
     for (int round = 0; round < 2; ++round) {
       cases.push_back({.name = row.name + "-" + row.pass,
                        .call = {row.problem},
@@ -277,6 +261,37 @@ TEST(ConvSuite, NarrowTurnsChannelsFirstRows) {
     }
   }
   run_suite(cases);
+}
+
+// Rows in vectors of each length, halos that start anywhere in one, and bundles left part empty.
+TEST(ConvSuite, NarrowTurnsChannelsFirstRows) {
+  run_narrow(
+      "name,   n, c,  k,  input,  filter, stride, pad, groups, dtype, layout,         passes\n"
+      "eights, 3, 48, 48, 9x24,   3,      1,      1,   6,      f16,   channels_first, "
+      "fwd_residual+dgrad+wgrad\n"
+      "pairs,  3, 20, 20, 6x14,   5,      1,      2,   5,      bf16,  channels_first, "
+      "fwd+dgrad+wgrad\n"
+      "odd,    5, 64, 48, 7x7,    3,      1,      1,   2,      f16,   channels_first, "
+      "fwd+dgrad+wgrad\n"
+      "down,   2, 72, 72, 10x24,  3,      2,      1,   3,      bf16,  channels_first, "
+      "fwd+dgrad+wgrad\n"
+      "skip,   2, 30, 18, 6x36,   1,      3,      0,   3,      f16,   channels_first, "
+      "fwd+dgrad+wgrad\n"
+      "line,   2, 32, 64, 700,    7,      1,      3,   4,      f16,   channels_first, "
+      "fwd+dgrad+wgrad\n"
+      "volume, 2, 16, 16, 4x5x12, 3,      1,      1,   2,      tf32,  channels_first, "
+      "fwd+dgrad+wgrad\n");
+}
+
+// A lane's channels depend on the size of a slot, which x and dy needn't share.
+TEST(ConvSuite, NarrowFilterGradientInTf32) {
+  run_narrow(
+      "name,  n, c,  k,  input, filter, stride, pad, groups, dtype, layout,         passes\n"
+      "fours, 3, 16, 16, 9x21,  3,      1,      1,   4,      tf32,  channels_last,  wgrad\n"
+      "many,  3, 96, 96, 6x14,  3,      1,      1,   12,     tf32,  channels_first, wgrad\n"
+      "more,  5, 16, 64, 7x7,   3,      1,      1,   1,      tf32,  channels_last,  wgrad\n"
+      "fewer, 2, 96, 24, 10x23, 3,      2,      1,   2,      tf32,  channels_last,  wgrad\n"
+      "line,  2, 30, 60, 701,   7,      1,      3,   3,      tf32,  channels_first, wgrad\n");
 }
 
 // Four groups share each product, and the tiles of a larger image hang over this one's edges.

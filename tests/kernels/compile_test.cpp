@@ -126,14 +126,19 @@ TEST(Compile, Narrow) {
                  .window = {.stride = {stride}, .pad_low = {1}, .groups = 24},
                  .layout = layout};
   };
+  Layer tf32 = grouped(Pass::kBackwardFilter, 1);
+  tf32.type = DataType::kF32;
+  tf32.math = MathMode::kAllowTf32;
   const Layer volume{.x = {1, 32, 40, 64, 96}, .w = {32, 32, 3, 3, 3}, .epilogue = kBiasRelu};
   expect_clean("h100", {{grouped(Pass::kForward, 1), "narrow", "staged"},
                         {grouped(Pass::kBackwardFilter, 1), "narrow", "sliced"},
                         {grouped(Pass::kForward, 1, Layout::kChannelsFirst), "narrow", "staged"},
                         {grouped(Pass::kBackwardFilter, 2, Layout::kChannelsFirst), "narrow"},
+                        {tf32, "narrow"},
                         {volume, "narrow"}});
   expect_clean("sm_80",
                {{grouped(Pass::kBackwardData, 2), "narrow", "", true},
+                {tf32, "narrow", "", true},
                 {grouped(Pass::kBackwardData, 2, Layout::kChannelsFirst), "narrow", "", true}});
 }
 

@@ -198,9 +198,7 @@ TEST(Selection, NarrowSaysWhatItDoesNotTake) {
   EXPECT_THAT(why({.layout = Layout::kChannelsFirst}),
               HasSubstr("channels-last inputs in a dense"));
   EXPECT_THAT(why({.window = {.stride = {9}}}), HasSubstr("up to 8, not 9"));
-  EXPECT_THAT(
-      why({.pass = Pass::kBackwardFilter, .type = DataType::kF32, .math = MathMode::kAllowTf32}),
-      HasSubstr("TF32"));
+  EXPECT_THAT(why({.type = DataType::kF32}), HasSubstr("TF32"));
 }
 
 // With run-time shapes, each candidate serves `other_x` with the same kernel.
@@ -317,6 +315,9 @@ TEST(Selection, EachKindOfLayerGetsItsOwnAlgorithm) {
     grouped.pass = pass;
     EXPECT_EQ(best(grouped, "h100"), "narrow");
   }
+  grouped.type = DataType::kF32;
+  grouped.math = MathMode::kAllowTf32;
+  EXPECT_EQ(best(grouped, "h100"), "narrow");
   EXPECT_EQ(best(Layer{.layout = Layout::kChannelsFirst}, "h100"), "planar");
   EXPECT_EQ(best(Layer{.pass = Pass::kBackwardFilter, .layout = Layout::kChannelsFirst}, "h100"),
             "planar_wgrad");

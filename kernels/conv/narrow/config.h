@@ -234,7 +234,6 @@ struct GatherConfig {
 // The filter gradient. A CTA sums one slab of one plane of the filter over a slice of the tiles.
 struct GradientConfig {
   static constexpr int kBlock = 16;  // channels
-  static constexpr int kBlockBytes = kDepthBytes;
 
   // How a bundle's channels of x, or of dy, are shared out.
   struct Side {
@@ -243,14 +242,18 @@ struct GradientConfig {
     Access access;
 
     [[nodiscard]] KILN_CONSTEXPR int channels() const { return parts * blocks * kBlock; }
-    [[nodiscard]] KILN_CONSTEXPR int bytes() const { return parts * blocks * kBlockBytes; }
   };
 
   Crew crew;
   Side x;
   Side y;
   int tap_parts = 1;  // warps that split the filter's columns
+  int element_bytes = 2;
 
+  [[nodiscard]] KILN_CONSTEXPR int block_bytes() const { return kBlock * element_bytes; }
+  [[nodiscard]] KILN_CONSTEXPR int bytes_of(const Side& side) const {
+    return side.channels() * element_bytes;
+  }
   [[nodiscard]] KILN_CONSTEXPR int roles() const {
     return crew.bundles * x.parts * y.parts * tap_parts;
   }
@@ -272,10 +275,10 @@ struct GradientConfig {
     return shape.axes[1].filter * tap_columns(shape) * y.blocks * 2 * x.blocks;
   }
   [[nodiscard]] KILN_CONSTEXPR Patch x_patch(const Shape& shape) const {
-    return {crew.tile, walk_of(shape, 0), walk_of(shape, 1), crew.bundles, x.bytes()};
+    return {crew.tile, walk_of(shape, 0), walk_of(shape, 1), crew.bundles, bytes_of(x)};
   }
   [[nodiscard]] KILN_CONSTEXPR Patch y_patch() const {
-    return {crew.tile, kPointwise, kPointwise, crew.bundles, y.bytes()};
+    return {crew.tile, kPointwise, kPointwise, crew.bundles, bytes_of(y)};
   }
 };
 

@@ -74,13 +74,13 @@ std::optional<Tile> best_tile(const Request& request, int strips, int rows) {
 
 }  // namespace
 
-int groups_to_pack(const Request& request, std::initializer_list<int> channels) {
+int groups_to_pack(const Request& request, std::initializer_list<int> channels, int least_bytes) {
   constexpr int kMostChannels = 64;
   const int vector = kVectorBytes / request.element_bytes(), least = std::min(channels);
   int packed = 1;
   for (const int count : channels) packed = std::max(packed, vector / std::gcd(vector, count));
   if (i64{packed} * least > kMostChannels) return 1;
-  while (packed * least * request.element_bytes() < kDepthBytes) packed *= 2;
+  while (packed * least * request.element_bytes() < least_bytes) packed *= 2;
   return std::min(packed, request.shape.groups);
 }
 

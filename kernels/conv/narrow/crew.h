@@ -22,8 +22,9 @@ inline constexpr int kMostResident = 3;
 std::vector<Variant> gather_variants(const Request& request);
 std::vector<Variant> gradient_variants(const Request& request);
 
-// How many groups go into a bundle, given a group's channels in each tensor that is loaded.
-int groups_to_pack(const Request& request, std::initializer_list<int> channels);
+// How many groups go into a bundle, given a group's channels in each tensor that is loaded. A
+// product takes `least_bytes` of a pixel.
+int groups_to_pack(const Request& request, std::initializer_list<int> channels, int least_bytes);
 // Whether any activations that the pass reads are other than channels-last.
 bool reads_rows(const Request& request);
 // The most pixels, up to `most`, in which all rows of x, or of y, can be taken.

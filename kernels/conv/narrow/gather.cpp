@@ -163,7 +163,7 @@ void add_splits(std::vector<Config>& splits, Config config, const Request& reque
 std::vector<Config> channel_splits(const Request& request) {
   constexpr int kMostFragments = 4;
   const Shape& shape = request.shape;
-  const int packed = groups_to_pack(request, {shape.source_channels()});
+  const int packed = groups_to_pack(request, {shape.source_channels()}, kDepthBytes);
   const int total = ceil_div(packed * shape.dest_channels(), 8);
   std::vector<Config> splits;
   for (int fragments = 1; fragments <= kMostFragments; ++fragments) {

@@ -22,7 +22,8 @@ struct Choice {
 void choose_vectors(Config& config, const Request& request) {
   config.x.access = access_to(request, true, config.crew.packed);
   config.y.access = access_to(request, false, config.crew.packed);
-  config.crew.store_vector = std::min(output_vector(request), 2);
+  // In TF32, a lane's two columns of sums aren't neighbouring channels.
+  config.crew.store_vector = std::min(output_vector(request), request.tf32 ? 1 : 2);
 }
 
 // No more than it takes for the busiest CTA to have fewest tiles.
@@ -41,7 +42,7 @@ Footprint footprint_of(const Config& config, const Request& request) {
   const Shape& shape = request.shape;
   const int window_rows = std::min(rows_read(config, shape), walk_of(shape, 1).reach + 1);
   const int window = window_rows * config.tap_columns(shape) * config.x.blocks;
-  const int spare = 48 + (request.runtime_shapes ? 16 : 0);
+  const int spare = 48 + (request.runtime_shapes ? 16 : 0) + (request.tf32 ? 16 : 0);
   const int operands =
       std::max(4 * (window + config.y.blocks), reads_rows(request) ? kRowRegisters : 0);
   return {.warps = config.warps(),
@@ -63,9 +64,10 @@ std::optional<Steps> build(Choice choice, const Request& original) {
   choose_vectors(config, request);
   const KernelTemplate kernel{
       "narrow_gradient", "conv/narrow/gradient.cuh", "strips::GradientConfig",
-      fmt::format("{{.crew = {},\n      .x = {},\n      .y = {}, .tap_parts = {}}}",
-                  narrow::initialiser(config.crew), initialiser(config.x), initialiser(config.y),
-                  config.tap_parts)};
+      fmt::format(
+          "{{.crew = {},\n      .x = {},\n      .y = {}, .tap_parts = {}, .element_bytes = {}}}",
+          narrow::initialiser(config.crew), initialiser(config.x), initialiser(config.y),
+          config.tap_parts, config.element_bytes)};
   const i64 ctas = i64{config.slabs(request.shape)} * slices.count();
   return slices.finish(make_step(
       kernel, request, geometry_of(request, config.crew, footprint_of(config, request), ctas),
@@ -85,31 +87,32 @@ std::optional<double> fit_and_estimate(Choice& choice, const Request& request) {
   crew.staggered = crew.resident == 1 && config.warps() > 4 && crew.stages > 2;
 
   const auto scatter = [&](const Config::Side& side, const Patch& patch, int channels) {
-    return side.access.along_rows ? row_scatter_of(request, crew.tile, patch.columns())
-                                  : scatter_of(request, crew.bundles * side.bytes(), channels);
+    return side.access.along_rows
+               ? row_scatter_of(request, crew.tile, patch.columns())
+               : scatter_of(request, crew.bundles * config.bytes_of(side), channels);
   };
   const Patch x = config.x_patch(shape), y = config.y_patch();
   const int x_loads = rows_read(config, shape) * config.tap_columns(shape) * config.x.blocks;
+  const double turns = request.tf32 ? 2 : 1;
   return slices.estimated_us() +
          estimate_us(
              request, crew,
              {.warps = config.warps(),
               .ctas = i64{config.slabs(shape)} * slices.count(),
               .steps = steps,
-              .products = 1.0 * crew.tile.rows * config.fragments(shape),
-              .matrix_loads = 1.0 * x_loads + crew.tile.rows * config.y.blocks,
+              .products = turns * crew.tile.rows * config.fragments(shape),
+              .matrix_loads = turns * (x_loads + crew.tile.rows * config.y.blocks),
               .loads = loads_of(request, x, config.x.access, config.warps()) +
                        loads_of(request, y, config.y.access, config.warps()),
               .once_bytes = static_cast<double>(footprint.final_bytes),
               .read_scatter = (scatter(config.x, x, shape.c) + scatter(config.y, y, shape.k)) / 2});
 }
 
-std::vector<Config::Side> sides_for(int channels) {
+std::vector<Config::Side> sides_for(int channels, int block_bytes) {
   const int count = ceil_div(channels, Config::kBlock);
   std::vector<Config::Side> sides;
   for (int blocks = 1; blocks <= 2; ++blocks) {
-    for (int parts = 1; parts * blocks <= std::min(count, kMostSlotBytes / Config::kBlockBytes);
-         ++parts) {
+    for (int parts = 1; parts * blocks <= std::min(count, kMostSlotBytes / block_bytes); ++parts) {
       if (count % (parts * blocks) == 0) sides.push_back({blocks, parts});
     }
   }
@@ -119,11 +122,13 @@ std::vector<Config::Side> sides_for(int channels) {
 // The ways to share out a plane of the filter among a CTA's warps.
 std::vector<Config> filter_splits(const Request& request) {
   const Shape& shape = request.shape;
-  const int packed = groups_to_pack(request, {shape.c, shape.k});
+  const int block_bytes = Config::kBlock * request.element_bytes();
+  const int packed = groups_to_pack(request, {shape.c, shape.k}, block_bytes);
   std::vector<Config> splits;
-  for (const Config::Side& x : sides_for(packed * shape.c)) {
-    for (const Config::Side& y : sides_for(packed * shape.k)) {
-      Config config{.crew = {.packed = packed}, .x = x, .y = y};
+  for (const Config::Side& x : sides_for(packed * shape.c, block_bytes)) {
+    for (const Config::Side& y : sides_for(packed * shape.k, block_bytes)) {
+      Config config{
+          .crew = {.packed = packed}, .x = x, .y = y, .element_bytes = request.element_bytes()};
       // By the sums, and a fragment of x for each tap.
       const auto crowded = [&] {
         return config.fragments(shape) + config.fragments(shape) / (2 * y.blocks) > kMostFragments;
@@ -132,8 +137,9 @@ std::vector<Config> filter_splits(const Request& request) {
       if (crowded()) continue;
       choose_vectors(config, request);
       const bool whole = config.x_blocks(shape) * config.y_blocks(shape) == 1;
-      const int most_bundles = std::min(whole ? ceil_div(shape.groups, packed) : 1,
-                                        kMostSlotBytes / std::max(x.bytes(), y.bytes()));
+      const int most_bundles =
+          std::min(whole ? ceil_div(shape.groups, packed) : 1,
+                   kMostSlotBytes / std::max(config.bytes_of(x), config.bytes_of(y)));
       for (; config.crew.bundles <= most_bundles && config.roles() <= kMostWarps;
            config.crew.bundles *= 2) {
         splits.push_back(config);

@@ -1,20 +1,20 @@
 #pragma once
 
 #include "conv/narrow/patch.cuh"
+#include "conv/narrow/transposed.cuh"
 #include "device/epilogue.cuh"
 #include "device/guarded.cuh"
-#include "device/mma.cuh"
 
 // The filter gradient of layers with few channels in a group, on mma.sync. The channels of dy lie
-// on M, those of x on N, and a row of two strips is the depth. A warp keeps the sums of all its
-// taps, and goes down its strips with a window of x's rows in registers, so that it reads a row of
-// dy once and a row of x once for each column of taps. Sums between two groups are thrown away.
+// on M, those of x on N, and a row of two strips is the depth, or of one in TF32. A warp keeps the
+// sums of all its taps, and goes down its strips with a window of x's rows in registers, so that it
+// reads a row of dy once and a row of x once for each column of taps. Sums between two groups are
+// thrown away.
 namespace kiln::device::narrow_gradient {
 
 using namespace strips;
 
 constexpr int kBlock = GradientConfig::kBlock;
-constexpr int kBlockBytes = GradientConfig::kBlockBytes;
 
 // The part of the filter that some warps sum, each over its own strips. Channels count from the
 // start of the bundle.
@@ -46,7 +46,6 @@ template <class Layer>
 class Sums {
   using In = typename Layer::In;
   using Out = typename Layer::Out;
-  using Fragment = Vector<u32, 4>;
   static constexpr GradientConfig kConfig = Layer::kConfig;
   static constexpr Patch kX = kConfig.x_patch(Layer::kShape), kY = kConfig.y_patch();
   static constexpr int kRows = Layer::kShape.axes[1].filter;
@@ -54,65 +53,35 @@ class Sums {
   static constexpr int kXBlocks = kConfig.x.blocks, kYBlocks = kConfig.y.blocks;
   static constexpr int kFragments = kConfig.fragments(Layer::kShape);
   static constexpr int kRoles = kConfig.roles(), kPairs = kConfig.crew.tile.pairs();
+  static constexpr int kBlockBytes = kConfig.block_bytes();
+  using X = Transposed<In, false, kX.slot_bytes()>;
+  using Y = Transposed<In, true, kY.slot_bytes()>;
+  static constexpr int kLoads = X::kLoads;
 
  public:
   KILN_INLINE Sums(const Shape& shape, u32 warp) : shape_(shape), warp_(warp) {
     constexpr Patch x = kX, y = kY;
     const Share<Layer> share(0, warp % kRoles);
-    // The matrices of N's operand run through the strips first, and those of M's the channels.
-    const int odd = lane_index() / 8 % 2, upper = lane_index() / 16;
-    const int x_byte = share.bundle * x.run_bytes + share.x_channel * sizeof(In) + upper * 16;
-    const int y_byte = share.bundle * y.run_bytes + share.y_channel * sizeof(In) + odd * 16;
+    const int x_byte = share.bundle * x.run_bytes + share.x_channel * sizeof(In) + X::byte();
+    const int y_byte = share.bundle * y.run_bytes + share.y_channel * sizeof(In) + Y::byte();
 #pragma unroll
-    for (int i = 0; i < kColumns * kXBlocks; ++i) {
-      const int column = smaller(share.column + i / kXBlocks, shape.axes[0].filter - 1);
-      x_tops_[i] =
-          x.offset(place(odd), tap_reach(shape, 0, column), x_byte + i % kXBlocks * kBlockBytes);
-    }
+    for (int load = 0; load < kLoads; ++load) {
 #pragma unroll
-    for (int i = 0; i < kYBlocks; ++i)
-      y_tops_[i] = y.offset(place(upper), 0, y_byte + i * kBlockBytes);
-  }
-
-  // A position past the edge of y has a dy of zero, but must not pair that with a NaN in x. So its
-  // lane reads `zeros` instead, in the same banks, and whole rows past the edge are left out.
-  KILN_INLINE void add(const char* x, const char* y, const char* zeros, const Place& corner) {
-    constexpr Tile tile = kX.tile;
-    constexpr int kFold = tile.folded ? tile.width() : 0;
-    constexpr int kXPitch = kX.row_bytes(), kYPitch = kY.row_bytes(), kSpan = kX.strip_rows();
-    constexpr bool kFitsAcross = is_multiple(Layer::kShape.extents.y[0], tile.span());
-    constexpr bool kFitsDown =
-        tile.folded || is_multiple(Layer::kShape.extents.y[1], tile.height());
-    const int columns_left =
-        shape_.extents.y[0] - tile.locate(corner, place(lane_index() / 8 % 2)).w;
-    const int rows_left = shape_.extents.y[1] - tile.locate(corner, place(0)).h;
-
-    Fragment window[kSpan][kColumns * kXBlocks];
-    bool loaded[kSpan] = {};
-#pragma unroll
-    for (int row = 0; row < tile.rows; ++row) {
-      if (!kFitsDown && row >= rows_left) break;
-      Fragment gradient[kYBlocks];
-#pragma unroll
-      for (int i = 0; i < kYBlocks; ++i)
-        gradient[i] = load_matrices<true>(y + y_tops_[i] + row * kYPitch);
-      const bool inside = kFitsAcross || row * kFold < columns_left;
-#pragma unroll
-      for (int tap = 0; tap < kRows; ++tap) {
-        const int source = row * shape_.axes[1].stride + tap_reach(shape_, 1, tap);
-        if (loaded[source]) continue;
-        loaded[source] = true;
-#pragma unroll
-        for (int i = 0; i < kColumns * kXBlocks; ++i) {
-          window[source][i] = load_matrices<true>(inside ? x + x_tops_[i] + source * kXPitch
-                                                         : zeros + (x_tops_[i] & (kLineBytes - 1)));
-        }
+      for (int i = 0; i < kColumns * kXBlocks; ++i) {
+        const int column = smaller(share.column + i / kXBlocks, shape.axes[0].filter - 1);
+        x_tops_[i][load] = x.offset(place<X>(0, load), tap_reach(shape, 0, column),
+                                    x_byte + i % kXBlocks * kBlockBytes);
       }
 #pragma unroll
-      for (int tap = 0; tap < kRows; ++tap)
-        multiply(values_[tap], gradient,
-                 window[row * shape_.axes[1].stride + tap_reach(shape_, 1, tap)]);
+      for (int i = 0; i < kYBlocks; ++i)
+        y_tops_[i][load] = y.offset(place<Y>(0, load), 0, y_byte + i * kBlockBytes);
     }
+  }
+
+  KILN_INLINE void add(const char* x, const char* y, const char* zeros, const Place& corner) {
+#pragma unroll 1
+    for (int turn = 0; turn < X::kTurns; ++turn)
+      add_turn(x + distance<kX>(turn), y + distance<kY>(turn), zeros, corner, turn);
   }
 
   // Adds up the warps of each role, through shared memory that is no longer in use.
@@ -141,8 +110,9 @@ class Sums {
       const Point<int> at = fragment(index % kFragments);
 #pragma unroll
       for (int i = 0; i < 4; i += kVector) {
-        const u32 x = share.x_channel + at.at[0] * 8 + lane_index() % 4 * 2 + i % 2;
-        const u32 y = share.y_channel + at.at[2] * kBlock + lane_index() / 4 + i / 2 * 8;
+        const u32 x = X::channel(share.x_channel + at.at[0] * 8 + lane_index() % 4 * 2 + i % 2);
+        const u32 y =
+            Y::channel(share.y_channel + at.at[2] * kBlock + lane_index() / 4 + i / 2 * 8);
         const Point<int> tap{static_cast<int>(share.bundle * kConfig.crew.packed * k + y),
                              {share.column + at.at[1], at.outer, share.depth}};
         const bool valid = x / c == y / k && y < kConfig.crew.packed * k &&
@@ -164,6 +134,60 @@ class Sums {
   }
 
  private:
+  // A position past the edge of y has a dy of zero, but must not pair that with a NaN in x. So its
+  // lane reads `zeros` instead, in the same banks, and whole rows past the edge are left out.
+  KILN_INLINE void add_turn(const char* x, const char* y, const char* zeros, const Place& corner,
+                            int turn) {
+    constexpr Tile tile = kX.tile;
+    constexpr int kFold = tile.folded ? tile.width() : 0;
+    constexpr int kXPitch = kX.row_bytes(), kYPitch = kY.row_bytes(), kSpan = kX.strip_rows();
+    constexpr bool kFitsAcross = is_multiple(Layer::kShape.extents.y[0], tile.span());
+    constexpr bool kFitsDown =
+        tile.folded || is_multiple(Layer::kShape.extents.y[1], tile.height());
+    int columns_left[kLoads];
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load)
+      columns_left[load] = shape_.extents.y[0] - tile.locate(corner, place<X>(turn, load)).w;
+    const int rows_left = shape_.extents.y[1] - tile.locate(corner, strip(0)).h;
+
+    Fragment window[kSpan][kColumns * kXBlocks];
+    bool loaded[kSpan] = {};
+#pragma unroll
+    for (int row = 0; row < tile.rows; ++row) {
+      if (!kFitsDown && row >= rows_left) break;
+      Fragment gradient[kYBlocks];
+#pragma unroll
+      for (int i = 0; i < kYBlocks; ++i)
+        gradient[i] = read<Y>([&](int load) { return y + y_tops_[i][load] + row * kYPitch; });
+#pragma unroll
+      for (int tap = 0; tap < kRows; ++tap) {
+        const int source = row * shape_.axes[1].stride + tap_reach(shape_, 1, tap);
+        if (loaded[source]) continue;
+        loaded[source] = true;
+#pragma unroll
+        for (int i = 0; i < kColumns * kXBlocks; ++i) {
+          window[source][i] = read<X>([&](int load) {
+            const int top = x_tops_[i][load];
+            const bool inside = kFitsAcross || row * kFold < columns_left[load];
+            return inside ? x + top + source * kXPitch : zeros + (top & (kLineBytes - 1));
+          });
+        }
+      }
+#pragma unroll
+      for (int tap = 0; tap < kRows; ++tap)
+        multiply(values_[tap], gradient,
+                 window[row * shape_.axes[1].stride + tap_reach(shape_, 1, tap)]);
+    }
+  }
+
+  template <class Side, class AddressOf>
+  static KILN_INLINE Fragment read(AddressOf address_of) {
+    const char* from[kLoads];
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) from[load] = address_of(load);
+    return Side::load(from);
+  }
+
   // A row of taps has fragments for each 8 channels of x, column of taps and block of dy.
   static constexpr int kRowFragments = kFragments / kRows;
   static KILN_INLINE Point<int> fragment(int index) {
@@ -180,12 +204,24 @@ class Sums {
     }
   }
 
-  // Of the pixel whose address the lane gives, in one of the warp's strips.
-  KILN_INLINE Place place(int half) const {
+  KILN_INLINE Place strip(int half) const {
     constexpr Tile tile = kX.tile;
-    Place place = tile.strip(warp_ / kRoles * 2 + half);
-    place.w += lane_index() % kStripWidth;
+    return tile.strip(warp_ / kRoles * 2 + half);
+  }
+
+  // Of a pixel whose address the lane gives.
+  template <class Side>
+  KILN_INLINE Place place(int turn, int load) const {
+    Place place = strip(turn + Side::strip());
+    place.w += Side::column(load);
     return place;
+  }
+
+  // From the first turn's addresses. The swizzle is the same in every strip.
+  template <Patch kPatch>
+  KILN_INLINE int distance(int turn) const {
+    constexpr Patch patch = kPatch;
+    return patch.offset(strip(turn), 0, 0) - patch.offset(strip(0), 0, 0);
   }
 
   static KILN_CONSTEXPR bool is_multiple(Extent compiled, int side) {
@@ -195,8 +231,8 @@ class Sums {
   const Shape& shape_;
   u32 warp_;
   // The lane's offsets in the first row of each patch.
-  int x_tops_[kColumns * kXBlocks];
-  int y_tops_[kYBlocks];
+  int x_tops_[kColumns * kXBlocks][kLoads];
+  int y_tops_[kYBlocks][kLoads];
   float values_[kRows][kRowFragments][4] = {};
 };
 
@@ -204,7 +240,6 @@ template <class Layer>
 __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.crew.resident)
     kernel(const __grid_constant__ Params params) {
   using In = typename Layer::In;
-  static_assert(sizeof(In) == 2, "ldmatrix transposes only 16-bit elements");
   constexpr GradientConfig config = Layer::kConfig;
   constexpr Patch x_patch = config.x_patch(Layer::kShape), y_patch = config.y_patch();
   constexpr u32 kSlabs = config.slabs(Layer::kShape);

@@ -28,7 +28,6 @@ std::string window_refusal(const device::Shape& shape) {
 std::string refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (std::string why = tiled::tensor_core_refusal(request); !why.empty()) return why;
-  if (!request.gathers() && request.tf32) return "ldmatrix can't transpose TF32 operands";
   if (std::min(shape.c, shape.k) > kMostChannels ||
       std::max(shape.c, shape.k) > kMostWideChannels) {
     return fmt::format("takes groups of up to {} channels by {}, not {} by {}", kMostChannels,
