@@ -317,6 +317,7 @@ TEST(Selection, EachKindOfLayerGetsItsOwnAlgorithm) {
   }
   grouped.type = DataType::kF32;
   grouped.math = MathMode::kAllowTf32;
+  grouped.window.stride = {1};  // at stride 2, the estimates for narrow and mma are close
   EXPECT_EQ(best(grouped, "h100"), "narrow");
   EXPECT_EQ(best(Layer{.layout = Layout::kChannelsFirst}, "h100"), "planar");
   EXPECT_EQ(best(Layer{.pass = Pass::kBackwardFilter, .layout = Layout::kChannelsFirst}, "h100"),
