@@ -74,8 +74,12 @@ KILN_CONSTEXPR Phase phase_of(const Shape& shape, const Walk& walk, int axis, in
 
   const int period = larger(walk.tap_step, -walk.tap_step);
   int first = a.filter;
-  for (int tap = 0; tap < smaller(period, a.filter); ++tap) {
-    if (tap * a.dilation % a.stride == index) first = tap;
+  if (a.dilation == 1 && a.stride > 2) {
+    first = smaller(index, a.filter);  // a long search would unroll, and spill
+  } else {
+    for (int tap = 0; tap < smaller(period, a.filter); ++tap) {
+      if (tap * a.dilation % a.stride == index) first = tap;
+    }
   }
   const int start = (index + a.stride - a.pad % a.stride) % a.stride;
   return {.start = start,
