@@ -33,26 +33,14 @@ std::int64_t spatial(const Dims& dims, std::size_t leading, int axis, std::int64
   return axis < rank ? dims[dims.size() - 1 - axis] : otherwise;
 }
 
-// The stride of an axis of size 1 means nothing, so it gets the one that keeps the tensor regular.
 device::Strides strides_of(const Tensor& tensor) {
-  i64 sizes[kAxes + 1];
-  i64 strides[kAxes + 1];
+  device::Strides strides{tensor.strides[0], tensor.strides[1]};
+  i64 sizes[kAxes];
   for (int axis = 0; axis < kAxes; ++axis) {
     sizes[axis] = spatial(tensor.shape, 2, axis, 1);
-    strides[axis] = spatial(tensor.strides, 2, axis, 0);
+    strides.spatial[axis] = spatial(tensor.strides, 2, axis, 0);
   }
-  sizes[kAxes] = tensor.shape[0];
-  strides[kAxes] = tensor.strides[0];
-
-  const i64 channel = tensor.shape[1] == 1 ? 1 : tensor.strides[1];
-  const auto* first = std::find_if(sizes, sizes + kAxes + 1, [](i64 size) { return size > 1; });
-  i64 next = first != sizes + kAxes + 1 ? strides[first - sizes]
-                                        : round_up<i64>(tensor.shape[1] * channel, kVectorBytes);
-  for (int axis = 0; axis <= kAxes; ++axis) {
-    if (sizes[axis] <= 1) strides[axis] = next;
-    next = strides[axis] * sizes[axis];
-  }
-  return {strides[kAxes], channel, {strides[0], strides[1], strides[2]}};
+  return regular(strides, tensor.shape[0], tensor.shape[1], sizes);
 }
 
 device::Shape shape_of(const Problem& problem) {
@@ -213,6 +201,21 @@ Request make_request(const Problem& problem, const DeviceInfo& device) {
                   .device = device};
   assign_operands(request, problem);
   return request;
+}
+
+device::Strides regular(const device::Strides& given, i64 outer, i64 channels,
+                        const i64 (&pixels)[kAxes]) {
+  const i64 sizes[] = {pixels[0], pixels[1], pixels[2], outer};
+  i64 strides[] = {given.spatial[0], given.spatial[1], given.spatial[2], given.outer};
+  const i64 channel = channels == 1 ? 1 : given.channel;
+  const auto* first = std::ranges::find_if(sizes, [](i64 size) { return size > 1; });
+  i64 next = first != std::end(sizes) ? strides[first - sizes]
+                                      : round_up<i64>(channels * channel, kVectorBytes);
+  for (int axis = 0; axis <= kAxes; ++axis) {
+    if (sizes[axis] <= 1) strides[axis] = next;
+    next = strides[axis] * sizes[axis];
+  }
+  return {strides[kAxes], channel, {strides[0], strides[1], strides[2]}};
 }
 
 std::string tensor_type_refusal(const Request& request) {

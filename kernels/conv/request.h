@@ -74,6 +74,11 @@ struct Request {
   [[nodiscard]] Request last() const { return second ? second_half() : *this; }
 };
 
+// The stride of an axis of size 1 means nothing, so it gets the one that keeps the tensor regular.
+// Algorithms count on that.
+device::Strides regular(const device::Strides& given, i64 outer, i64 channels,
+                        const i64 (&pixels)[device::kAxes]);
+
 // Why the tensor cores can't take the request's type, or nothing.
 std::string tensor_type_refusal(const Request& request);
 // Why one kernel can't run both convolutions of a pair, or nothing. Nothing too for a single one.

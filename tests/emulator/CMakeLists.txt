@@ -52,3 +52,7 @@ kiln_add_emulated_suite(depthwise_nan DepthwiseKeepsANanToTheTapsThatMeetIt sm_9
 kiln_add_emulated_suite(planar PlanarAtEachAlignment sm_90 1)
 kiln_add_emulated_suite(planar_wgrad PlanarFilterGradientSlides sm_90 1)
 kiln_add_emulated_suite(overlap InputsWhoseChannelsOverlap sm_90 1)
+kiln_add_emulated_suite(narrow_long NarrowTakesLongFilters sm_90 1)
+kiln_add_emulated_suite(depthwise_long DepthwiseTakesLongAndSparseFilters sm_90 1)
+kiln_add_emulated_suite(patch PatchJoinsRowsOfPatches sm_90 1)
+kiln_add_emulated_suite(swapped SwappedTurnsAHeadIntoAStem sm_90 1)

@@ -155,6 +155,18 @@ TEST(Compile, DepthwiseAndBanded) {
                 {depthwise_layer(kBackwardData, kChannelsLast, x, 13), "banded", "", true}});
 }
 
+TEST(Compile, LongStridesFiltersAndDilations) {
+  const Layer patches{.pass = Pass::kBackwardData,
+                      .x = {64, 3, 224, 224},
+                      .w = {768, 3, 16, 16},
+                      .window = {.stride = {16}}};
+  expect_clean("h100", {{patches, "patch", "im2col:64x256/pingpong"}});
+  expect_clean("sm_80", {{audio_layer(Pass::kForward, 1, 128, 1), "depthwise"},
+                         {audio_layer(Pass::kBackwardFilter, 1, 128, 1), "depthwise"},
+                         {audio_layer(Pass::kBackwardData, 1, 3, 512), "depthwise"},
+                         {audio_layer(Pass::kBackwardFilter, 16, 45, 1), "narrow"}});
+}
+
 TEST(Compile, FmaAndDirect) {
   const Layer doubles{
       .type = DataType::kF64,

@@ -52,6 +52,15 @@ inline Layer depthwise_layer(Pass pass, Layout layout, const Dims& x, std::int64
           .layout = layout};
 }
 
+// With `width` channels in each group.
+inline Layer audio_layer(Pass pass, std::int64_t width, std::int64_t taps, std::int64_t dilation) {
+  return {.pass = pass,
+          .x = {16, 384, 3001},
+          .w = {384, width, taps},
+          .window = {.dilation = {dilation}, .groups = 384 / width},
+          .layout = Layout::kChannelsFirst};
+}
+
 inline PlanOptions on(std::string_view device, std::string algorithm = {}) {
   return {.algorithm = std::move(algorithm), .device = DeviceInfo::named(device)};
 }

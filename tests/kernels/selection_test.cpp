@@ -56,6 +56,8 @@ std::vector<Problem> varied_problems() {
                    .w = {72, 3, 7, 5},
                    .window = {.stride = {2}, .pad_low = {3}}},
              Layer{.x = {70, 3, 8, 4}, .w = {96, 3, 8, 4}, .window = {}},
+             Layer{.x = {5, 3, 48, 40}, .w = {96, 3, 8, 8}, .window = {.stride = {8}}},
+             Layer{.x = {2, 40, 33, 24}, .w = {3, 40, 5, 3}},
          }) {
       problems.push_back(layer);
       problems.back().pass = pass;
@@ -247,7 +249,7 @@ TEST(Selection, DepthwiseAndBandedSayWhatTheyDoNotTake) {
   EXPECT_EQ(why(layer(9), "depthwise", true), "");
   EXPECT_THAT(why(Layer{}, "depthwise"), HasSubstr("one input channel in each group, not 128"));
   EXPECT_THAT(why(line(2048), "depthwise"), HasSubstr("takes filter"));
-  EXPECT_THAT(why(line(65), "depthwise"), HasSubstr("up to 64 wide, not 65"));
+  EXPECT_THAT(why(line(129), "depthwise"), HasSubstr("up to 128 wide, not 129"));
   EXPECT_EQ(why(layer(9), "banded"), "");
   EXPECT_THAT(why(layer(9), "banded", true), HasSubstr("contain_nan"));
   EXPECT_THAT(why(layer(9, 2), "banded"), HasSubstr("stride 1, not 2"));
@@ -326,6 +328,48 @@ TEST(Selection, EachKindOfLayerGetsItsOwnAlgorithm) {
     EXPECT_EQ(best(depthwise_layer(Pass::kForward, Layout::kChannelsLast, {32, 192, 40, 24}, taps),
                    "h100"),
               algorithm);
+  }
+}
+
+TEST(Selection, LongAndSparseLinesGetTheirOwnAlgorithms) {
+  for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
+    EXPECT_EQ(best(audio_layer(pass, 1, 99, 1), "h100"), "depthwise");
+    EXPECT_EQ(best(audio_layer(pass, 1, 3, 256), "h100"), "depthwise");
+    EXPECT_EQ(best(audio_layer(pass, 16, 45, 1), "h100"), "narrow");
+  }
+}
+
+TEST(Selection, PatchesAreRestatedAsRows) {
+  Layer layer{.x = {32, 3, 192, 320}, .w = {384, 3, 16, 16}, .window = {.stride = {16}}};
+  for (const Pass pass : {Pass::kForward, Pass::kBackwardFilter, Pass::kBackwardData}) {
+    layer.pass = pass;
+    EXPECT_THAT(rank(layer, DeviceInfo::named("h100"))[0].name,
+                ::testing::ContainsRegex("^patch:(im2col|halo|wgrad)"));
+  }
+  layer.layout = Layout::kChannelsFirst;
+  EXPECT_EQ(best(layer, "h100"), "patch");
+  layer.epilogue.bias = true;
+  EXPECT_THAT(refusal(layer, "h100", "patch"), HasSubstr("takes no bias"));
+  layer.x[3] += 1;
+  EXPECT_THAT(refusal(layer, "h100", "patch"), HasSubstr("whole patches"));
+}
+
+TEST(Selection, AHeadsFilterGradientIsSwappedUnlessRuledOut) {
+  for (const Layout layout : {Layout::kChannelsFirst, Layout::kChannelsLast}) {
+    Layer head{.pass = Pass::kBackwardFilter,
+               .x = {8, 48, 120, 200},
+               .w = {3, 48, 7, 7},
+               .window = {.pad_low = {6}},
+               .layout = layout};
+    const Candidate first = rank(head, DeviceInfo::named("h100"))[0];
+    EXPECT_THAT(first.name, ::testing::StartsWith("swapped:planar_wgrad"));
+    EXPECT_TRUE(first.spreads_nan);
+    EXPECT_THAT(refusal(head, "h100", "swapped", {.contain_nan = true}), HasSubstr("contain_nan"));
+    for (const Window& window :
+         {Window{.pad_low = {7}, .pad_high = {0}}, Window{.pad_low = {0}, .pad_high = {7}}}) {
+      head.window = window;
+      EXPECT_THAT(refusal(head, "h100", "swapped"), HasSubstr("needs padding"));
+    }
   }
 }
 

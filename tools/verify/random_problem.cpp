@@ -121,18 +121,25 @@ void shape_channels_first(Dice& dice, Sketch& sketch) {
 void shape_thin(Dice& dice, Sketch& sketch) {
   sketch.group_c = dice.among({1, 2, 3, 3, 3, 4});
   sketch.group_k = aligned_channels(dice, 128);
-  if (dice.percent(30)) std::swap(sketch.group_c, sketch.group_k);
-  if (dice.percent(70)) {
+  if (dice.percent(60)) {
+    if (dice.percent(35)) std::swap(sketch.group_c, sketch.group_k);
     add_axes(dice, sketch, {6, side(sketch, 2500), sketch.rank == 3 ? 3 : 7});
     return align_rows(dice, sketch);
   }
-  const bool already_cut = dice.percent(35);
+  const bool already_cut = dice.percent(25);
   if (already_cut) sketch.n = dice.between(1, 200);
   while (sketch.input.size() < sketch.rank) {
-    const std::int64_t patch = sketch.rank == 3 ? dice.among({2, 4, 8}) : dice.among({2, 4, 7, 16});
+    const std::int64_t patch =
+        sketch.rank == 3 ? dice.among({2, 4, 8}) : dice.among({2, 4, 7, 8, 16, 16});
     const std::int64_t patches = already_cut ? 1 : dice.between(1, side(sketch, 64));
     add_axis(sketch, patch * patches, patch, patch, 1, 0, 0);
   }
+}
+
+// Lines have the longest filters, and volumes the shortest.
+std::int64_t most_taps(Dice& dice, const Sketch& sketch, std::initializer_list<int> usual) {
+  if (sketch.rank == 3) return 3;
+  return sketch.rank == 1 && dice.percent(35) ? 127 : dice.among(usual);
 }
 
 // Small groups of any width, thin dense layers, and heads.
@@ -152,8 +159,7 @@ void shape_narrow(Dice& dice, Sketch& sketch) {
   const std::int64_t work = sketch.n * sketch.window.groups * sketch.group_c * sketch.group_k;
   const double pixels =
       std::clamp(dice.among({2e5, 4e6}) / static_cast<double>(work), 50.0, 4000.0);
-  add_axes(dice, sketch,
-           {2, side(sketch, pixels), sketch.rank == 3 ? 3 : dice.among({3, 3, 7}), 3});
+  add_axes(dice, sketch, {2, side(sketch, pixels), most_taps(dice, sketch, {3, 3, 7}), 3});
   if (sketch.window.groups > 1 && dice.percent(40)) {
     sketch.layout = Layout::kChannelsFirst;
     align_rows(dice, sketch);
@@ -180,7 +186,7 @@ void shape_depthwise(Dice& dice, Sketch& sketch) {
                dice.percent(70) ? (taps - 1) / 2 * dilation : dice.between(0, taps));
     }
   } else {
-    add_axes(dice, sketch, {2, most_size, sketch.rank == 3 ? 3 : dice.among({7, 7, 15, 31}), 3});
+    add_axes(dice, sketch, {2, most_size, most_taps(dice, sketch, {7, 7, 15, 31}), 3});
   }
   if (dice.percent(50)) sketch.input[sketch.rank - 1] = (sketch.input[sketch.rank - 1] + 7) / 8 * 8;
 }

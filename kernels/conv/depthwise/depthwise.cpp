@@ -20,7 +20,7 @@ using staged::Index;
 using staged::kChannel;
 
 // A filter's row is unrolled, and lies in registers.
-constexpr int kMostColumns = 64;
+constexpr int kMostColumns = 128;
 
 std::string refusal(const Request& request) {
   if (std::string why = staged::refusal(request); !why.empty()) return why;
@@ -42,7 +42,9 @@ struct Run {
 };
 
 std::optional<Run> make_run(const Request& request, const Index& size, bool by_row) {
-  constexpr int kMostInstructions = 3400, kMostOutputs = 64, kMostSpan = 256;
+  constexpr int kMostInstructions = 3400, kMostOutputs = 64;
+  // The compiler sees a read of every source in the span, and then drops those between the taps.
+  constexpr int kMostSpan = 1024 + kMostOutputs;
   const Shape& shape = request.shape;
   Run run{depthwise::start_config(request, size, by_row)};
   staged::Tiling tiling = run.config.tiling;

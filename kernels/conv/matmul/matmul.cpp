@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "conv/selection.h"
+#include "conv/shared/restated.h"
 
 // A filter as large as its image, as in the embedding of patches that are already cut. Image and
 // filter are then vectors, and the convolution a pointwise one on channels-last tensors.
@@ -50,7 +50,6 @@ std::string refusal(const Request& request) {
   return {};
 }
 
-// The operands keep their views, since they cover the same memory.
 Request as_pointwise(Request request) {
   Shape& shape = request.shape;
   device::Extents& extents = shape.extents;
@@ -71,18 +70,11 @@ Request as_pointwise(Request request) {
              .y_strides = as_line(extents.y_strides, extents.y_strides.channel),
              .z_strides = as_line(extents.z_strides, extents.z_strides.channel)};
   if (shape.pass != device::Pass::kForward) extents.z_strides = shape.dest_strides();
-  request.contain_nan = true;  // so that this algorithm need not say otherwise
   return request;
 }
 
 std::vector<Variant> variants(const Request& request) {
-  constexpr std::size_t kCount = 12;
-  std::vector<Variant> all;
-  for (const Choice& choice : shortlist_choices(as_pointwise(request), {}, kCount)) {
-    all.push_back({choice.name(), choice.variant.estimated_us, choice.variant.workspace,
-                   [choice](const Request& actual) { return choice.build(as_pointwise(actual)); }});
-  }
-  return all;
+  return restated_variants(request, as_pointwise);
 }
 
 }  // namespace

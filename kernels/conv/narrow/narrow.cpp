@@ -9,7 +9,7 @@ namespace {
 // Past these a slab of the filter, or a patch, would be too large for shared memory anyway.
 constexpr int kMostChannels = 128;
 constexpr int kMostWideChannels = 2048;
-constexpr int kMostTaps = 32;
+constexpr int kMostTaps = 128;
 constexpr int kMostStride = 8;
 constexpr int kMostReach = 255;
 
