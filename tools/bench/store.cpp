@@ -219,7 +219,8 @@ bool open(const fs::path& folder) {
   for (const int kernels : {1000, 10000}) {
     reap(in_child([&] { write_large_pack(folder, kernels); }));
     auto& cost = shared<Cost>();
-    for (int run = 0; run < 9; ++run) {
+    // A virtual machine has slow spells of many seconds, and they show in its CPU time too.
+    for (int run = 0; run < 100; ++run) {
       reap(in_child([&] {
         const double before = peak_megabytes();
         std::optional<KernelPack> pack;
