@@ -36,12 +36,12 @@ struct Algorithm {
 };
 
 // Each is defined in the folder of its name.
-extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kMatmul, kPatch,
+extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kTurned, kMatmul, kPatch,
     kSwapped, kPointwiseWgrad, kMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kUnfused,
     kDirect;
 
 inline constexpr std::array kAlgorithms = {
-    &kHalo,      &kIm2col,  &kWgrad,          &kNarrow,  &kPlanar, &kPlanarWgrad, &kMatmul,
+    &kHalo,      &kIm2col,  &kWgrad,          &kNarrow,  &kPlanar, &kPlanarWgrad, &kTurned, &kMatmul,
     &kPatch,     &kSwapped, &kPointwiseWgrad, &kMma,     &kFma,    &kWindow,      &kFft,
     &kDepthwise, &kBanded,  &kBiasSum,        &kUnfused, &kDirect};
 

@@ -37,33 +37,17 @@ std::string refusal(const Request& request) {
   return "needs dy channels-first, or channels-last in whole 16-byte vectors";
 }
 
-// A contiguous channels-first filter, as one with a single tap. Its slices then keep its order,
-// and are added in vectors.
-Request as_summed(Request request) {
-  Shape& shape = request.shape;
-  const device::Strides& w = shape.w_strides;
-  const i64 taps = shape.taps();
-  if (w.spatial[0] != 1 || w.spatial[1] != shape.axes[0].filter ||
-      w.spatial[2] != w.spatial[1] * shape.axes[1].filter || w.channel != taps ||
-      w.outer != taps * shape.c) {
-    return request;
-  }
-  shape.c *= static_cast<int>(taps);
-  for (device::Axis& axis : shape.axes) axis = {};
-  shape.w_strides = shape.extents.z_strides = {shape.c, 1, {shape.c, shape.c, shape.c}};
-  return request;
-}
-
 i64 count_shares(const Shape& shape, const Config& config) {
   return i64{ceil_div(shape.c, config.x.channels())} * outer_taps(shape, config.tile) *
          ceil_div(shape.k, config.columns());
 }
 
 // Enough to fill the GPU once.
-i64 wanted_slices(const Request& request, const Config& config) {
+Slices slices_for(const Request& request, const Config& config) {
   const i64 slots = i64{request.device.sm_count} * config.resident;
-  return std::clamp<i64>(slots / count_shares(request.shape, config), 1,
+  const i64 wanted = std::clamp<i64>(slots / count_shares(request.shape, config), 1,
                          count_tiles(request.shape, config.tile));
+  return {request, wanted, Slices::Order::kFilters};
 }
 
 bool can_slide(const Request& request) {
@@ -150,20 +134,16 @@ std::string initialiser(const Config& c) {
 }
 
 std::optional<Steps> build(Config config, const Request& original) {
-  const Request request = planar::flattened(original), summed = as_summed(request);
+  const Request request = planar::flattened(original);
   if (planar::is_packed(request.shape) != (config.x.packed > 1)) return std::nullopt;
   if (!fit(config, config.x.channels(), request)) return std::nullopt;
-  const Slices slices(summed, wanted_slices(request, config));
-  Request partial = slices.request();
-  if (summed.shape.c != request.shape.c) partial.shape = request.shape;
-  device::Params params = slices.params();
-  params.extents = partial.shape.extents;
+  const Slices slices = slices_for(request, config);
   const Geometry geometry{.grid = {count_shares(request.shape, config), slices.count()},
                           .block = {config.threads()},
                           .shared = config.shared_bytes()};
   return slices.finish(make_step(
       {"planar_wgrad", "conv/planar_wgrad/kernel.cuh", "planar_wgrad::Config", initialiser(config)},
-      partial, geometry, params));
+      slices.request(), geometry, slices.params()));
 }
 
 // A patch has all of a few channels. Of many it has 8 or more, whose planes a fragment's rows read.
@@ -218,7 +198,7 @@ std::vector<planar::Tile> tiles_for(const Request& request, int depth) {
 }
 
 std::vector<Variant> variants(const Request& original) {
-  const Request request = planar::flattened(original), summed = as_summed(request);
+  const Request request = planar::flattened(original);
   const Shape& shape = request.shape;
   hopper::Finalists<Config> finalists;
   for (const int depth : {32, 64, 128, 256}) {
@@ -228,7 +208,7 @@ std::vector<Variant> variants(const Request& original) {
         for (Config config : warps_for(request, channels * taps)) {
           config.tile = tile;
           if (!fit(config, channels, request)) continue;
-          finalists.offer(estimate_us(request, config, {summed, wanted_slices(request, config)}),
+          finalists.offer(estimate_us(request, config, slices_for(request, config)),
                           config);
         }
         finalists.end_arrangement();
@@ -242,7 +222,7 @@ std::vector<Variant> variants(const Request& original) {
                                    c.warp_rows, c.warp_columns, c.x.channels(),
                                    planar::name_of(c.tile), c.resident, c.slides ? "/sliding" : "");
     if (std::ranges::find(all, name, &Variant::config) != all.end()) continue;
-    all.push_back({std::move(name), us, Slices(summed, wanted_slices(request, c)).workspace(),
+    all.push_back({std::move(name), us, slices_for(request, c).workspace(),
                    std::bind_front(build, c)});
   }
   return all;

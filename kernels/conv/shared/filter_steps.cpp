@@ -18,6 +18,21 @@ Strides packed_filter(const Shape& shape, i64 pitch) {
   return {pitch * shape.taps(), 1, {pitch, row, row * shape.axes[1].filter}};
 }
 
+bool is_contiguous_channels_first(const Shape& shape) {
+  const Strides& w = shape.w_strides;
+  return w.spatial[0] == 1 && w.spatial[1] == shape.axes[0].filter &&
+         w.spatial[2] == w.spatial[1] * shape.axes[1].filter && w.channel == shape.taps() &&
+         w.outer == shape.taps() * shape.c;
+}
+
+// Such a filter, as one with a single tap.
+Shape with_taps_as_channels(Shape shape) {
+  shape.c *= static_cast<int>(shape.taps());
+  for (device::Axis& axis : shape.axes) axis = {};
+  shape.w_strides = shape.extents.z_strides = packed_filter(shape, shape.c);
+  return shape;
+}
+
 // A request for filter_sum, which reads `from` and writes the filter that `shape` describes.
 Request filter_request(const Request& request, Shape shape, const Operand& from,
                        const Operand& to) {
@@ -53,8 +68,9 @@ i64 repacked_pitch(const Request& request) {
 
 }  // namespace
 
-Slices::Slices(const Request& request, i64 wanted)
+Slices::Slices(const Request& request, i64 wanted, Order order)
     : request_(request),
+      keeps_order_(order == Order::kFilters && is_contiguous_channels_first(request.shape)),
       elements_(request.out.view.shape.product()),
       slice_bytes_(elements_ * size_of(request.sum_type())) {
   const std::size_t room =
@@ -79,6 +95,7 @@ Request Slices::request() const {
   if (!uses_workspace()) return partial;
   partial.out = partial_sums();
   partial.epilogue = {.raw = true};
+  if (keeps_order_) return partial;
   partial.shape.w_strides = partial.shape.extents.z_strides =
       packed_filter(partial.shape, partial.shape.c);
   return partial;
@@ -92,7 +109,7 @@ device::Params Slices::params() const {
 
 Steps Slices::finish(Step first) const {
   if (!uses_workspace()) return {std::move(first)};
-  Shape shape = request_.shape;
+  Shape shape = keeps_order_ ? with_taps_as_channels(request_.shape) : request_.shape;
   if (shape.pass == device::Pass::kBackwardBias)
     shape = {.c = shape.k, .w_strides = {.channel = 1}};
   const Request sum = filter_request(request_, shape, partial_sums(), request_.out);

@@ -11,8 +11,11 @@ namespace kiln::conv {
 // workspace, and a second kernel adds them in a fixed order.
 class Slices {
  public:
+  // Of a slice's sums. A contiguous channels-first filter is added fastest from its own order.
+  enum class Order { kChannelsLast, kFilters };
+
   // As many of `wanted` as the workspace limit has room for. With none, the kernel finishes alone.
-  Slices(const Request& request, i64 wanted);
+  Slices(const Request& request, i64 wanted, Order order = Order::kChannelsLast);
 
   [[nodiscard]] int count() const { return std::max(count_, 1); }
   [[nodiscard]] bool uses_workspace() const { return count_ > 0; }
@@ -30,6 +33,7 @@ class Slices {
   [[nodiscard]] Operand partial_sums() const;
 
   const Request& request_;
+  bool keeps_order_;
   i64 elements_;
   std::size_t slice_bytes_;
   int count_;

@@ -37,6 +37,12 @@ KILN_INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// Lets wgmma read what ordinary stores put in shared memory. It may stand on either side of the
+// barrier between the two.
+KILN_INLINE void publish_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 struct Barrier {
   u32 address;
 

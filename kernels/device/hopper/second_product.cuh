@@ -80,7 +80,7 @@ class SecondProduct {
     const int barrier = kFirstBarrier + (kTiling.pingpong ? consumer : 0);
     sync_named(barrier, kTileThreads);  // every warp is done with the tile before
     write_middle(sums, middle + first_block(consumer) * kMiddleBlockBytes, consumer);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_to_products();
     sync_named(barrier, kTileThreads);
 
     const auto start = [&](Sums& into, u32 stage, int chunk) {

@@ -1,0 +1,143 @@
+#pragma once
+
+#include "conv/turned/producer.cuh"
+#include "device/epilogue.cuh"
+#include "device/hopper/wgmma.cuh"
+
+// The filter gradient of 16-bit channels-first tensors, turned to channels-last on their way to
+// shared memory. Rows are dy's channels, columns are x's at each tap, and the reduction runs over
+// positions, straight through rows and images.
+namespace kiln::device::turned {
+
+using namespace hopper;
+
+template <class Layer>
+class Consumer {
+  static constexpr Config kConfig = Layer::kConfig;
+  static constexpr int kColumns = kConfig.blocks * kBlockRows;
+  static constexpr int kThreads = kConfig.consumers * kWarpgroup;
+  static constexpr int kColumnBlocks = kConfig.column_blocks();
+  static constexpr int kBlockPitch = kConfig.block_pitch(), kSumsPitch = kConfig.sums_pitch();
+
+ public:
+  KILN_INLINE Consumer(const device::Params& params, const Shape& shape, const Share<Layer>& share)
+      : params_(params), shape_(shape), share_(share), index_(warp_index() / 4) {}
+
+  template <class Ring>
+  KILN_INLINE void multiply(Ring& ring, int stages) {
+    constexpr OperandLayout kDy = OperandLayout::down_rows(kDepth);
+    constexpr OperandLayout kX =
+        OperandLayout::down_rows(kConfig.shifts ? Layer::kShape.axes[0].dilation : kDepth);
+    constexpr int kRingOffset = kConfig.ring_offset(), kRingRows = kConfig.ring_rows();
+    constexpr int kXOffset = kConfig.dy_streams() * kChunkBytes;
+    int ring_row = kConfig.splits_taps ? share_.start_of(index_) - share_.start_of(0) : 0;
+
+    const auto start = [&](u32 buffer, int stage) {
+      // In the producer, the fence would wait for its loads.
+      publish_to_products();
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < kDepth / kStep; ++step) {
+        const u32 rows = buffer + step * kDy.step_bytes();
+        const u32 dy = rows + (kConfig.splits_taps ? 0 : index_ * kChunkBytes);
+        const u32 x = kConfig.shifts
+                          ? shared_address(shared_memory()) + kRingOffset + ring_row * kSwizzleBytes
+                          : rows + kXOffset;
+        Wgmma<kColumns>::template start<typename Layer::In, true, true>(
+            sums_[0], descriptor(kDy.low_word(dy), kDy.high_word()),
+            descriptor(kX.low_word(x), kX.high_word()), stage > 0 || step > 0);
+        ring_row += ring_row + kStep < kRingRows ? kStep : kStep - kRingRows;
+      }
+      commit_products();
+    };
+    multiply_stages(ring, stages, start, [] {});
+    pin(sums_);
+  }
+
+  // Through shared memory, half of the rows at a time, so that lanes follow the output's order.
+  KILN_INLINE void store() const {
+    auto* staged = reinterpret_cast<float (*)[kSumsPitch]>(shared_memory() + kBarrierBytes);
+    float* own = &staged[threadIdx.x % kWarpgroup / 4]
+                        [index_ * kConfig.blocks * kBlockPitch + lane_index() % 4 * 2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sync_named(1, kThreads);
+#pragma unroll
+      for (int i = 0; i < kColumns / 8; ++i) {
+        *reinterpret_cast<Vector<float, 2>*>(own + i / 8 * kBlockPitch + i % 8 * 8) = {
+            sums_[0][4 * i + 2 * half], sums_[0][4 * i + 2 * half + 1]};
+      }
+      sync_named(1, kThreads);
+      write(staged, half);
+    }
+  }
+
+ private:
+  // An item is half of the staged rows of one column.
+  KILN_INLINE void write(const float (*staged)[kSumsPitch], int half) const {
+    constexpr int kAllColumns = kConfig.consumers * kColumns, kWidth = kColumnBlocks * kBlockRows;
+    constexpr bool kTapsInner = Layer::kShape.w_strides.channel != 1;
+    const Epilogue<Layer> epilogue(params_);
+    const Strides strides = shape_.w_strides;
+#pragma unroll 1
+    for (u32 item = threadIdx.x; item < 2 * kAllColumns; item += kThreads) {
+      const int stream = item % kAllColumns / kWidth, element = item % kWidth;
+      const int index = kTapsInner ? element % kColumnBlocks : element / kBlockRows;
+      const int column = kTapsInner ? element / kColumnBlocks : element % kBlockRows;
+      Block block = share_.x(index);
+      const int c = block.channels.first + column;
+      if (!block.exists || c < block.channels.own || c >= shape_.c) continue;
+#pragma unroll
+      for (int axis = 0; axis < kAxes; ++axis) {
+        if (shape_.flip) block.tap.at[axis] = shape_.axes[axis].filter - 1 - block.tap.at[axis];
+      }
+
+      const int first_row = item / kAllColumns * (kStagedRows / 2);
+      const Channels rows = share_.dy(stream);
+      const int first_k = rows.first + 2 * first_row + 8 * half;
+      const i64 first = blockIdx.y * params_.slice_stride + block.tap.offset(strides) +
+                        c * strides.channel + (share_.group() * shape_.k + first_k) * strides.outer;
+      const float* sums =
+          &staged[first_row][(stream * kColumnBlocks + index) * kBlockPitch + column];
+#pragma unroll
+      for (int row = 0; row < kStagedRows / 2; ++row) {
+        const int down = row / 8 * 16 + row % 8;
+        const i64 offset = first + down * strides.outer;
+        const float sum = sums[row * kSumsPitch];
+        if (first_k + down >= rows.own && first_k + down < shape_.k)
+          epilogue.store(sum, 0, {offset, offset});
+      }
+    }
+  }
+
+  const device::Params& params_;
+  const Shape& shape_;
+  const Share<Layer>& share_;
+  int index_;
+  Accumulators<1, kColumns> sums_;
+};
+
+template <class Layer>
+__global__ void __launch_bounds__(Layer::kConfig.threads(), 1)
+    kernel(const __grid_constant__ device::Params params) {
+  constexpr Config kConfig = Layer::kConfig;
+  const Shape shape = resolve<Layer>(params.extents);
+  const Share<Layer> share(shape);
+  const Range stages =
+      Range{0, static_cast<int>(count_stages(shape, kConfig))}.part(blockIdx.y, params.slices);
+  const u32 barriers = shared_address(shared_memory());
+  Ring<kConfig.stages, kConfig.stage_bytes()> ring(barriers + kBarrierBytes, barriers);
+  if (threadIdx.x == 0) ring.init(4 * kConfig.consumers, kWarpgroup);
+  __syncthreads();
+  follow_previous_kernel();
+
+  if (warp_index() >= 4 * kConfig.consumers) {
+    Producer<Layer>(params, shape, share).run(ring, stages);
+  } else {
+    Consumer<Layer> consumer(params, shape, share);
+    consumer.multiply(ring, stages.size());
+    consumer.store();
+  }
+}
+
+}  // namespace kiln::device::turned
