@@ -97,6 +97,8 @@ TEST(Compile, Planar) {
   strided.window.stride = {2};
   filter.pass = stem_filter.pass = Pass::kBackwardFilter;
   stem_filter.epilogue = {};
+  Layer strided_filter = filter;
+  strided_filter.window.stride = {2};
   expect_clean("h100", {{kChannelsFirst, "planar", "wg2"},
                         {stem, "planar"},
                         {strided, "planar"},
@@ -105,7 +107,9 @@ TEST(Compile, Planar) {
                         {pointwise, "planar"},
                         {kChannelsFirst, "planar", "", true},
                         {filter, "planar_wgrad", "sliding"},
-                        {filter, "planar_wgrad", "", true}});
+                        {filter, "planar_wgrad", "", true},
+                        {filter, "turned", "wg3/shifted"},
+                        {strided_filter, "turned", "wg2"}});
   expect_clean("sm_80", {{stem_filter, "planar_wgrad"}});
 }
 
