@@ -110,16 +110,26 @@ TEST(ConvSuite, PlanarFilterGradientSlides) {
 // Shifted streams wrap round their ring, and a tensor's last block overlaps the one before.
 TEST(ConvSuite, TurnedRunsThroughRowsAndImages) {
   run_rows("turned",
-           "name,    n, c,   k,   input,  filter, stride, pad,     dilation, groups, flip, dtype, layout, passes\n"
-           "odd,     9, 72,  80,  7x9,    3,      1,      1,       1,        1,      0,    f16,  channels_first, wgrad\n"
-           "wide,    2, 64,  64,  9x75,   3,      1,      1,       1,        1,      1,    bf16, channels_first, wgrad_f32\n"
-           "five,    3, 24,  40,  11x13,  5,      1,      2,       1,        1,      0,    f16,  channels_first, wgrad\n"
-           "uneven,  3, 48,  136, 10x17,  2x4,    1,      0x5:3x1, 3x2,      1,      1,    f16,  channels_first, wgrad\n"
-           "down,    4, 80,  200, 13x11,  3,      2,      1,       1,        1,      0,    bf16, channels_first, wgrad\n"
-           "point,   9, 200, 136, 7x7,    1,      1,      0,       1,        1,      0,    f16,  channels_first, wgrad\n"
-           "line,    2, 32,  64,  501,    11,     1,      25,      5,        1,      0,    f16,  channels_first, wgrad\n"
-           "volume,  2, 32,  32,  5x6x7,  3,      2x1x1,  1,       1,        1,      1,    f16,  channels_first, wgrad\n"
-           "grouped, 4, 144, 96,  9x10,   3,      1,      1,       1,        2,      0,    bf16, channels_first, wgrad\n",
+           "name,    n, c,   k,   input,  filter, stride, pad,     dilation, groups, flip, dtype, "
+           "layout, passes\n"
+           "odd,     9, 72,  80,  7x9,    3,      1,      1,       1,        1,      0,    f16,  "
+           "channels_first, wgrad\n"
+           "wide,    2, 64,  64,  9x75,   3,      1,      1,       1,        1,      1,    bf16, "
+           "channels_first, wgrad_f32\n"
+           "five,    3, 24,  40,  11x13,  5,      1,      2,       1,        1,      0,    f16,  "
+           "channels_first, wgrad\n"
+           "uneven,  3, 48,  136, 10x17,  2x4,    1,      0x5:3x1, 3x2,      1,      1,    f16,  "
+           "channels_first, wgrad\n"
+           "down,    4, 80,  200, 13x11,  3,      2,      1,       1,        1,      0,    bf16, "
+           "channels_first, wgrad\n"
+           "point,   9, 200, 136, 7x7,    1,      1,      0,       1,        1,      0,    f16,  "
+           "channels_first, wgrad\n"
+           "line,    2, 32,  64,  501,    11,     1,      25,      5,        1,      0,    f16,  "
+           "channels_first, wgrad\n"
+           "volume,  2, 32,  32,  5x6x7,  3,      2x1x1,  1,       1,        1,      1,    f16,  "
+           "channels_first, wgrad\n"
+           "grouped, 4, 144, 96,  9x10,   3,      1,      1,       1,        2,      0,    bf16, "
+           "channels_first, wgrad\n",
            false);
 }
 

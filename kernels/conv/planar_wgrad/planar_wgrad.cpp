@@ -46,7 +46,7 @@ i64 count_shares(const Shape& shape, const Config& config) {
 Slices slices_for(const Request& request, const Config& config) {
   const i64 slots = i64{request.device.sm_count} * config.resident;
   const i64 wanted = std::clamp<i64>(slots / count_shares(request.shape, config), 1,
-                         count_tiles(request.shape, config.tile));
+                                     count_tiles(request.shape, config.tile));
   return {request, wanted, Slices::Order::kFilters};
 }
 
@@ -208,8 +208,7 @@ std::vector<Variant> variants(const Request& original) {
         for (Config config : warps_for(request, channels * taps)) {
           config.tile = tile;
           if (!fit(config, channels, request)) continue;
-          finalists.offer(estimate_us(request, config, slices_for(request, config)),
-                          config);
+          finalists.offer(estimate_us(request, config, slices_for(request, config)), config);
         }
         finalists.end_arrangement();
       }
@@ -222,8 +221,8 @@ std::vector<Variant> variants(const Request& original) {
                                    c.warp_rows, c.warp_columns, c.x.channels(),
                                    planar::name_of(c.tile), c.resident, c.slides ? "/sliding" : "");
     if (std::ranges::find(all, name, &Variant::config) != all.end()) continue;
-    all.push_back({std::move(name), us, slices_for(request, c).workspace(),
-                   std::bind_front(build, c)});
+    all.push_back(
+        {std::move(name), us, slices_for(request, c).workspace(), std::bind_front(build, c)});
   }
   return all;
 }

@@ -113,8 +113,8 @@ class Producer {
       Vector<u32, 4> words;
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        words[j] = __byte_perm(batch.elements[8 * i + 2 * j], batch.elements[8 * i + 2 * j + 1],
-                               selector);
+        words[j] =
+            __byte_perm(batch.elements[8 * i + 2 * j], batch.elements[8 * i + 2 * j + 1], selector);
       char* to = rows + at * kSwizzleBytes + ((half_ * kHalf / 8 + i) ^ row() % 8) * 16;
       *reinterpret_cast<Vector<u32, 4>*>(to) = words;
       if (mirrored) *reinterpret_cast<Vector<u32, 4>*>(to + kRingRows * kSwizzleBytes) = words;

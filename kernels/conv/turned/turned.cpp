@@ -35,7 +35,8 @@ std::string refusal(const Request& request) {
     return fmt::format("needs {} channels or more in a group", kLeastChannels);
   if (shape.extents.x_strides.channel == 1 || shape.extents.y_strides.channel == 1)
     return "needs x and dy channels-first";
-  if (request.contain_nan) return "spreads a NaN in x through dy's padding, which contain_nan rules out";
+  if (request.contain_nan)
+    return "spreads a NaN in x through dy's padding, which contain_nan rules out";
   if (shape.y_pixels() == 0 || request.x->view.shape.product() == 0) return "has nothing to sum";
   for (int axis = 0; axis < device::kAxes; ++axis) {
     const device::Axis& window = shape.axes[axis];
@@ -108,7 +109,8 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
   const Shape& shape = request.shape;
   const double waves = std::ceil(static_cast<double>(count_shares(shape, config)) * slices.count() /
                                  request.device.sm_count);
-  const auto stages = static_cast<double>(ceil_div<i64>(count_stages(shape, config), slices.count()));
+  const auto stages =
+      static_cast<double>(ceil_div<i64>(count_stages(shape, config), slices.count()));
   const double products = 1.0 * kDepth / kStep * config.consumers;
   const double loads =
       kStreamClocks * (config.dy_streams() + config.x_streams() * std::sqrt(shape.axes[0].stride));
