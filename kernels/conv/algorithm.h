@@ -36,13 +36,13 @@ struct Algorithm {
 };
 
 // Each is defined in the folder of its name.
-extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kTurned, kMatmul,
-    kPatch, kSwapped, kPointwiseWgrad, kMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum,
-    kUnfused, kDirect;
+extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
+    kMatmul, kPatch, kSwapped, kPointwiseWgrad, kMma, kFma, kWindow, kFft, kDepthwise, kBanded,
+    kBiasSum, kUnfused, kDirect;
 
 inline constexpr std::array kAlgorithms = {
-    &kHalo,   &kIm2col,    &kWgrad,   &kNarrow,         &kPlanar,  &kPlanarWgrad, &kTurned,
-    &kMatmul, &kPatch,     &kSwapped, &kPointwiseWgrad, &kMma,     &kFma,         &kWindow,
-    &kFft,    &kDepthwise, &kBanded,  &kBiasSum,        &kUnfused, &kDirect};
+    &kHalo,   &kIm2col, &kWgrad,     &kNarrow,  &kPlanar,         &kPlanarWgrad, &kPicked,
+    &kTurned, &kMatmul, &kPatch,     &kSwapped, &kPointwiseWgrad, &kMma,         &kFma,
+    &kWindow, &kFft,    &kDepthwise, &kBanded,  &kBiasSum,        &kUnfused,     &kDirect};
 
 }  // namespace kiln::conv

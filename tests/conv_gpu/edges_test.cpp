@@ -107,6 +107,30 @@ TEST(ConvSuite, PlanarFilterGradientSlides) {
   run_suite(cases);
 }
 
+// dy comes in vectors of 4, 8 or 16 bytes, which may run on from one row into the next.
+TEST(ConvSuite, PickedAtEachAlignment) {
+  run_rows("picked",
+           "name,    n, c,   k,   input,  filter, stride, pad,     dilation, flip, dtype, "
+           "layout, passes\n"
+           "odd,     9, 40,  80,  7x9,    3,      1,      1,       1,        0,    tf32, "
+           "channels_first, wgrad\n"
+           "flat,    5, 72,  48,  12x7,   3,      1,      1,       1,        1,    f16,  "
+           "channels_first, wgrad\n"
+           "wide,    2, 32,  200, 9x152,  3,      1,      1,       1,        0,    bf16, "
+           "channels_first, wgrad_f32\n"
+           "uneven,  3, 24,  136, 10x18,  2x4,    1,      0x5:3x1, 3x2,      1,    f16,  "
+           "channels_first, wgrad\n"
+           "down,    4, 80,  64,  13x20,  3,      2,      1,       1,        0,    bf16, "
+           "channels_first, wgrad\n"
+           "skip,    6, 200, 136, 12x8,   1,      2,      0,       1,        0,    tf32, "
+           "channels_first, wgrad\n"
+           "line,    2, 32,  64,  502,    11,     1,      25,      5,        0,    f16,  "
+           "channels_first, wgrad\n"
+           "volume,  2, 32,  32,  5x6x8,  3,      2x1x1,  1,       1,        1,    tf32, "
+           "channels_first, wgrad\n",
+           true);
+}
+
 // Shifted streams wrap round their ring, and a tensor's last block overlaps the one before.
 TEST(ConvSuite, TurnedRunsThroughRowsAndImages) {
   run_rows("turned",

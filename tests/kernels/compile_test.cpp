@@ -97,7 +97,9 @@ TEST(Compile, Planar) {
   strided.window.stride = {2};
   filter.pass = stem_filter.pass = Pass::kBackwardFilter;
   stem_filter.epilogue = {};
-  Layer strided_filter = filter;
+  Layer strided_filter = filter, tf32_filter = filter;
+  tf32_filter.type = DataType::kF32;
+  tf32_filter.math = MathMode::kAllowTf32;
   strided_filter.window.stride = {2};
   expect_clean("h100", {{kChannelsFirst, "planar", "wg2"},
                         {stem, "planar"},
@@ -108,6 +110,8 @@ TEST(Compile, Planar) {
                         {kChannelsFirst, "planar", "", true},
                         {filter, "planar_wgrad", "sliding"},
                         {filter, "planar_wgrad", "", true},
+                        {strided_filter, "picked"},
+                        {tf32_filter, "picked", "256x128"},
                         {filter, "turned", "wg3/shifted"},
                         {strided_filter, "turned", "wg2"}});
   expect_clean("sm_80", {{stem_filter, "planar_wgrad"}});

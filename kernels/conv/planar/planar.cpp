@@ -213,14 +213,12 @@ std::optional<Steps> build(Config config, const Request& original) {
   const TensorMapRecipe map = filter.map(config.chunk_bytes, config.columns);
   request.w = filter.prepare(steps);
 
-  const int a = 3 + config.columns / 2;
   const KernelTemplate kernel{"planar",
                               "conv/planar/kernel.cuh",
                               "planar::Config",
                               initialiser(config),
                               {},
-                              fmt::format(R"(KILN_DEFINE_REGISTER_WGMMA({}, "%{},%{},%{},%{}"))",
-                                          config.columns, a, a + 1, a + 2, a + 3)};
+                              planar::register_wgmma(config.columns)};
   const Geometry geometry{
       .grid = {std::min<i64>(count_items(request.shape, config), request.device.sm_count)},
       .block = {config.threads()},

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "conv/planar_wgrad/stages.cuh"
-#include "device/epilogue.cuh"
 
 // The filter gradient of an x that is channels-first, or has a few channels. Each tap picks its
 // operand from the same patch. The reduction is long and the tiles are few, so it is cut in slices.
@@ -13,18 +12,12 @@ class Kernel {
   using Picker = planar::Picker<T>;
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr int kChannels = kConfig.x.channels();
-  static constexpr int kTaps = planar::inner_taps(Layer::kShape, kConfig.tile);
-  static constexpr int kColumns = kConfig.columns();
   static constexpr int kRowBlocks = kConfig.row_blocks, kColumnBlocks = kConfig.column_blocks;
   static constexpr int kLateStart = kConfig.x.lead % 2;  // of a window, in its first word
 
  public:
-  KILN_INLINE Kernel(const Params& params, const Shape& shape) : params_(params), shape_(shape) {
-    constexpr int kChannelTiles = ceil_div(Layer::kShape.c, +kChannels);
-    constexpr int kOuterTaps = planar::outer_taps(Layer::kShape, kConfig.tile);
-    const Point<int> place = unflatten<int>(blockIdx.x, kChannelTiles, kOuterTaps, 1);
-    share_ = {place.at[0] * kChannels, place.outer * kColumns,
-              filter_tap(shape, place.at[1] * kTaps)};
+  KILN_INLINE Kernel(const Params& params, const Shape& shape)
+      : params_(params), shape_(shape), share_(params, shape) {
     const int warp = warp_index();
     first_row_ = warp % kConfig.warp_rows * 16 * kRowBlocks;
     first_column_ = warp / kConfig.warp_rows * 16 * kColumnBlocks;
@@ -32,15 +25,14 @@ class Kernel {
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
       // Neighbours have the same rows. Swapping them keeps ptxas from redoing the last
       // multiplication in every pick.
-      const int offset = row_offset(row_of(i));
+      const int offset = share_.template row_offset<!kConfig.slides>(row_of(i)) -
+                         (kConfig.slides ? kLateStart * kConfig.element_bytes : 0);
       rows_[i / 2][i % 2] = __shfl_xor_sync(~0U, offset, 1);
     }
   }
 
   KILN_INLINE void run() {
-    constexpr planar::Tile kTile = kConfig.tile;
-    const Range tiles =
-        Range{0, static_cast<int>(count_tiles(shape_, kTile))}.part(blockIdx.y, params_.slices);
+    const Range tiles = share_.tiles();
     Stages<Layer>::prepare();
     follow_previous_kernel();
 
@@ -75,15 +67,6 @@ class Kernel {
     if (!kConfig.slides) return row;
     const u32 unit = row / (16 * kRowBlocks), units = ceil_div(+kChannels, 16);
     return (unit / units * kRowBlocks + own / 2) * kChannels + unit % units * 16 + row % 16;
-  }
-
-  // Channels run fastest, since their planes lie in different banks. Spare rows repeat the last.
-  KILN_INLINE int row_offset(u32 row) const {
-    constexpr Patch kPatch = kConfig.x;
-    const Point<int> tap = filter_tap<int>(shape_, smaller<int>(row / kChannels, kTaps - 1));
-    const int down = kConfig.tile.tall ? tap_reach(shape_, 1, tap.at[1]) : 0;
-    const int across = kConfig.slides ? -kLateStart : tap_reach(shape_, 0, tap.at[0]);
-    return kPatch.offset(row % kChannels, down, across) * kConfig.element_bytes;
   }
 
   KILN_INLINE void multiply(const char* stage) {
@@ -158,48 +141,27 @@ class Kernel {
     return words;
   }
 
-  // Through shared memory, so that lanes follow the output's order, whichever that is.
   KILN_INLINE void store() const {
-    constexpr int kPitch = kConfig.sums_pitch(), kWarps = kConfig.threads() / 32;
-    constexpr bool kTapsInner = Layer::kShape.w_strides.channel != 1;
+    constexpr int kPitch = kConfig.sums_pitch();
     auto* staged = reinterpret_cast<float (*)[kPitch]>(shared_memory());
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 2 * kRowBlocks; ++i) {
       const u32 row = row_of(i);
-      const int element = kTapsInner ? row % kChannels * kTaps + row / kChannels : row;
-      if (row >= kChannels * kTaps) continue;
+      const int element = Share<Layer>::element_of(row);
+      if (row >= Share<Layer>::kRows) continue;
 #pragma unroll
       for (int j = 0; j < 4 * kColumnBlocks; ++j)
         staged[first_column_ + j / 2 * 8 + lane % 4 * 2 + j % 2][element] =
             sums_[i / 2][j / 2][i % 2 * 2 + j % 2];
     }
     __syncthreads();
-
-    const Epilogue<Layer> epilogue(params_);
-    const Strides strides = shape_.w_strides;
-    const int columns = smaller(+kColumns, shape_.k - share_.column);
-    const i64 first = blockIdx.y * params_.slice_stride + share_.tap.offset(strides) +
-                      share_.column * strides.outer;
-    const int warp = warp_index();
-#pragma unroll 1
-    for (u32 element = lane; element < kChannels * kTaps; element += 32) {
-      const int channel = kTapsInner ? element / kTaps : element % kChannels;
-      const int tap = kTapsInner ? element % kTaps : element / kChannels;
-      const i64 row = first + filter_tap(shape_, tap).offset(strides) +
-                      (share_.channel + channel) * strides.channel;
-      if (share_.channel + channel >= shape_.c) continue;
-#pragma unroll 4
-      for (int column = warp; column < columns; column += kWarps) {
-        const i64 offset = row + column * strides.outer;
-        epilogue.store(staged[column][element], 0, {offset, offset});
-      }
-    }
+    share_.template write<kConfig.threads() / 32>(staged);
   }
 
   const Params& params_;
   const Shape& shape_;
-  Share share_;
+  Share<Layer> share_;
   int first_row_;
   int first_column_;
   int rows_[kRowBlocks][2];

@@ -38,8 +38,7 @@ std::string refusal(const Request& request) {
 }
 
 i64 count_shares(const Shape& shape, const Config& config) {
-  return i64{ceil_div(shape.c, config.x.channels())} * outer_taps(shape, config.tile) *
-         ceil_div(shape.k, config.columns());
+  return planar::count_filter_shares(shape, config.tile, config.x, config.columns());
 }
 
 // Enough to fill the GPU once.

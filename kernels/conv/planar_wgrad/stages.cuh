@@ -1,18 +1,13 @@
 #pragma once
 
 #include "conv/planar_wgrad/config.h"
-#include "device/params.h"
-#include "device/planar/loader.cuh"
-#include "device/planar/picker.cuh"
+#include "device/planar/filter_share.cuh"
 
 namespace kiln::device::planar_wgrad {
 
-// The part of the filter that a CTA sums.
-struct Share {
-  int channel;
-  int column;
-  Point<int> tap;  // the first, as stored
-};
+template <class Layer>
+using Share =
+    planar::FilterShare<Layer, Layer::kConfig.tile, Layer::kConfig.x, Layer::kConfig.columns()>;
 
 // Fills the stages. Every thread takes part.
 template <class Layer>
@@ -23,7 +18,7 @@ class Stages {
   static constexpr int kThreads = kConfig.threads();
   static constexpr int kDepth = kConfig.depth();
   static constexpr int kStageBytes = kConfig.stage_bytes();
-  using XLines = planar::Lines<kConfig.tile, Walks{Layer::kShape}>;
+  using XLines = typename Share<Layer>::TileLines;
   using DyLines = planar::Lines<without_halo(kConfig.tile), Walks{dy_as_source(Layer::kShape)}>;
 
  public:
@@ -48,32 +43,18 @@ class Stages {
   }
 
   static KILN_INLINE void load(int stage, const Params& params, const Shape& shape,
-                               const Share& share, int tile) {
+                               const Share<Layer>& share, int tile) {
     const u32 thread = opaque(threadIdx.x);
     char* to = shared_memory() + offset(stage);
     const XLines lines(shape, tile);
     if constexpr (kConfig.dy_channels_last) {
-      load_positions(to, params, shape, lines, share.column, thread);
+      load_positions(to, params, shape, lines, share.first_column(), thread);
     } else {
       const Shape dy = dy_as_source(shape);
       planar::PatchLoader<Layer, kConfig.dy, kThreads>::load(to, params.y, dy, DyLines(dy, tile),
-                                                             {share.column, 0, 0}, thread);
+                                                             {share.first_column(), 0, 0}, thread);
     }
-    const planar::PatchPlace place{share.channel, tap_reach(shape, 1, share.tap.at[1]),
-                                   tap_reach(shape, 2, share.tap.at[2])};
-    planar::PatchLoader<Layer, kConfig.x, kThreads>::load(to + kXOffset, params.x, shape, lines,
-                                                          place, thread);
-
-    // Where dy is zero for want of a position, x must be too, or its NaNs would count.
-    constexpr Patch kPatch = kConfig.x;
-#pragma unroll 1
-    for (int entry = kThreads - 1 - thread; entry < kDepth; entry += kThreads) {
-      const int index = Picker::slot_of_entry(entry);
-      reinterpret_cast<int*>(to + kTableOffset)[entry] =
-          lines.has(index, lines.position(index))
-              ? offset(stage) + kXOffset + lines.corner(kPatch, index) * kConfig.element_bytes
-              : Picker::kNowhere;
-    }
+    share.template load_x<kThreads>(offset(stage) + kXOffset, lines, thread);
   }
 
  private:

@@ -226,6 +226,11 @@ Patch make_dense_patch(const Request& request, const Shape& shape, const Tile& t
   return with_planes(patch, request, use, positions);
 }
 
+i64 count_filter_shares(const Shape& shape, const Tile& tile, const Patch& x, int columns) {
+  return i64{ceil_div(shape.c, x.channels())} * outer_taps(shape, tile) *
+         ceil_div(shape.k, columns);
+}
+
 PatchCost cost_of(const Request& request, const Patch& patch, int threads) {
   constexpr double kLoadLatency = 800, kInFlight = 16;
   const int vector_bytes = patch.vector * request.element_bytes();
@@ -259,6 +264,12 @@ std::string initialiser(const Patch& p) {
       "      .pitch = {}, .plane_pitch = {}, .lanes = {}, .ragged = {}}}",
       p.planes, p.packed, p.rows, p.row_vectors, p.vector, p.lead, p.pitch, p.plane_pitch, p.lanes,
       p.ragged);
+}
+
+std::string register_wgmma(int columns) {
+  const int a = 3 + columns / 2;
+  return fmt::format(R"(KILN_DEFINE_REGISTER_WGMMA({}, "%{},%{},%{},%{}"))", columns, a, a + 1,
+                     a + 2, a + 3);
 }
 
 }  // namespace kiln::conv::planar

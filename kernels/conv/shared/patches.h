@@ -53,6 +53,9 @@ Patch make_patch(const Request& request, const device::Shape& shape, const Tile&
 Patch make_dense_patch(const Request& request, const device::Shape& shape, const Tile& tile,
                        const PatchUse& use, int positions);
 
+// The CTAs among which a filter gradient is dealt: see FilterShare.
+i64 count_filter_shares(const device::Shape& shape, const Tile& tile, const Patch& x, int columns);
+
 struct PatchCost {
   double bytes;       // that the L2 sends
   double wavefronts;  // that the L1 and shared memory take to store it
@@ -64,5 +67,7 @@ PatchCost cost_of(const Request& request, const Patch& patch, int threads);
 std::string name_of(const Tile& tile);
 std::string initialiser(const Tile& tile);
 std::string initialiser(const Patch& patch);
+// The preamble of a kernel that multiplies what it picks by `columns` in shared memory.
+std::string register_wgmma(int columns);
 
 }  // namespace kiln::conv::planar

@@ -28,11 +28,17 @@ struct Config {
   int pitch[2] = {1, 1};
   int lead = 0;         // chunks by which a shifted stream runs ahead, for its halo
   int mirror_rows = 0;  // its first rows come again after its last, so that no product wraps
+  int ahead = 0;
 
   [[nodiscard]] KILN_CONSTEXPR int threads() const { return (consumers + 1) * kWarpgroup; }
   [[nodiscard]] KILN_CONSTEXPR int dy_streams() const { return splits_taps ? 1 : consumers; }
   [[nodiscard]] KILN_CONSTEXPR int x_streams() const { return shifts ? 1 : blocks; }
   [[nodiscard]] KILN_CONSTEXPR int streams() const { return dy_streams() + x_streams(); }
+  // The producer loads as many streams at a time as its registers hold.
+  [[nodiscard]] KILN_CONSTEXPR int rounds() const {
+    return ceil_div(streams(), consumers < 3 ? 4 : 3);
+  }
+  [[nodiscard]] KILN_CONSTEXPR int round() const { return ceil_div(streams(), rounds()); }
   [[nodiscard]] KILN_CONSTEXPR int column_blocks() const {
     return splits_taps ? consumers * blocks : blocks;
   }

@@ -24,7 +24,7 @@ class Consumer {
       : params_(params), shape_(shape), share_(share), index_(warp_index() / 4) {}
 
   template <class Ring>
-  KILN_INLINE void multiply(Ring& ring, int stages) {
+  KILN_INLINE void multiply(Ring& ring, const Streams<Layer>& streams) {
     constexpr OperandLayout kDy = OperandLayout::down_rows(kDepth);
     constexpr OperandLayout kX =
         OperandLayout::down_rows(kConfig.shifts ? Layer::kShape.axes[0].dilation : kDepth);
@@ -49,8 +49,10 @@ class Consumer {
         ring_row += ring_row + kStep < kRingRows ? kStep : kStep - kRingRows;
       }
       commit_products();
+      if (kConfig.ahead > 0)
+        streams.warm(streams.stages().begin + stage + kConfig.stages + kConfig.ahead, warp_index());
     };
-    multiply_stages(ring, stages, start, [] {});
+    multiply_stages(ring, streams.stages().size(), start, [] {});
     pin(sums_);
   }
 
@@ -125,17 +127,18 @@ __global__ void __launch_bounds__(Layer::kConfig.threads(), 1)
   const Share<Layer> share(shape);
   const Range stages =
       Range{0, static_cast<int>(count_stages(shape, kConfig))}.part(blockIdx.y, params.slices);
+  const Streams<Layer> streams(params, shape, share, stages);
   const u32 barriers = shared_address(shared_memory());
   Ring<kConfig.stages, kConfig.stage_bytes()> ring(barriers + kBarrierBytes, barriers);
-  if (threadIdx.x == 0) ring.init(4 * kConfig.consumers, kWarpgroup);
+  if (threadIdx.x == 0) ring.init(4 * kConfig.consumers, 4);
   __syncthreads();
   follow_previous_kernel();
 
   if (warp_index() >= 4 * kConfig.consumers) {
-    Producer<Layer>(params, shape, share).run(ring, stages);
+    Producer<Layer>(streams).run(ring);
   } else {
     Consumer<Layer> consumer(params, shape, share);
-    consumer.multiply(ring, stages.size());
+    consumer.multiply(ring, streams);
     consumer.store();
   }
 }

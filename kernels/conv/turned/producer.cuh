@@ -1,6 +1,6 @@
 #pragma once
 
-#include "conv/turned/share.cuh"
+#include "conv/turned/streams.cuh"
 #include "device/guarded.cuh"
 #include "device/hopper/barrier.cuh"
 
@@ -15,8 +15,7 @@ class Producer {
   static constexpr int kStreams = kConfig.streams(), kDyStreams = kConfig.dy_streams();
   static constexpr int kRingOffset = kConfig.ring_offset(), kRingRows = kConfig.ring_rows();
   static constexpr int kHalf = kBlockRows / 2;
-  static constexpr int kInFlight = kStreams % 3 == 0 ? 3 : 2;
-  static_assert(kStreams % kInFlight == 0);
+  static constexpr int kRound = kConfig.round();
 
   struct Batch {
     u32 elements[kHalf];
@@ -24,35 +23,37 @@ class Producer {
   };
 
  public:
-  KILN_INLINE Producer(const Params& params, const Shape& shape, const Share<Layer>& share)
-      : params_(params), shape_(shape), share_(share), half_(warp_index() % 4 / 2) {}
+  KILN_INLINE explicit Producer(const Streams<Layer>& streams)
+      : streams_(streams), half_(warp_index() % 4 / 2) {}
 
-  // The turns before the first stage fill only the halo of a shifted stream.
+  // ptxas tracks all these loads as one, so they go in rounds and not in a rolling window.
   template <class Ring>
-  KILN_INLINE void run(Ring& ring, const Range& stages) const {
-    Batch batches[kInFlight];
-#pragma unroll
-    for (int stream = 0; stream < kInFlight; ++stream)
-      batches[stream] = fetch(stream, stages.begin - kConfig.lead, stages);
+  KILN_INLINE void run(Ring& ring) const {
+    const Range stages = streams_.stages();
     int ring_row = row();
 #pragma unroll 1
     for (int stage = stages.begin - kConfig.lead; stage < stages.end; ++stage) {
-      ring.wait_for_room();
       char* chunks = shared_memory() + (ring.buffer() - shared_address(shared_memory()));
 #pragma unroll
-      for (int stream = 0; stream < kStreams; ++stream) {
-        Batch& batch = batches[stream % kInFlight];
-        if (kConfig.shifts && stream == kDyStreams) {
-          put(batch, shared_memory() + kRingOffset, ring_row, ring_row < kConfig.mirror_rows);
-        } else {
-          put(batch, chunks + stream * kChunkBytes, row(), false);
+      for (int first = 0; first < kStreams; first += kRound) {
+        const int count = smaller(+kRound, kStreams - first);
+        Batch batches[kRound];
+#pragma unroll
+        for (int i = 0; i < count; ++i) batches[i] = fetch(first + i, stage);
+        if (first == 0) ring.wait_for_room();
+#pragma unroll
+        for (int i = 0; i < count; ++i) {
+          if (kConfig.shifts && first + i == kDyStreams) {
+            put(batches[i], shared_memory() + kRingOffset, ring_row,
+                ring_row < kConfig.mirror_rows);
+          } else {
+            put(batches[i], chunks + (first + i) * kChunkBytes, row(), false);
+          }
         }
-        if (stream == kStreams - 1 && stage >= stages.begin) {
-          ring.full().arrive();
-          ring.advance();
-        }
-        const int ahead = stream + kInFlight;
-        batch = fetch(ahead % kStreams, smaller(stage + ahead / kStreams, stages.end - 1), stages);
+      }
+      if (stage >= stages.begin) {
+        ring.full().arrive_as_warp();
+        ring.advance();
       }
       ring_row += ring_row + kDepth < kRingRows ? kDepth : kDepth - kRingRows;
     }
@@ -61,47 +62,15 @@ class Producer {
  private:
   static KILN_INLINE int row() { return threadIdx.x % kDepth; }
 
-  KILN_INLINE Point<int> position(int index) const {
-    return unflatten(index + row(), kConfig.pitch[0], kConfig.pitch[1], shape_.extents.y[2]);
-  }
-
-  KILN_INLINE Batch fetch(int stream, int stage, const Range& stages) const {
-    const Extents& extents = shape_.extents;
-    if (stream < kDyStreams) {
-      return load<Layer::kShape.k>(params_.y, extents.y, extents.y_strides, share_.dy(stream),
-                                   position(larger(stage, stages.begin) * kDepth));
-    }
-    const Block block = share_.x(stream - kDyStreams);
-    Point<int> point =
-        position((stage + kConfig.lead) * kDepth + (kConfig.shifts ? share_.start_of(0) : 0));
-#pragma unroll
-    for (int axis = 0; axis < kAxes; ++axis) {
-      const Axis& window = shape_.axes[axis];
-      const int tap = kConfig.shifts && axis < 2 ? 0 : block.tap.at[axis];
-      point.at[axis] = point.at[axis] * window.stride - window.pad + tap * window.dilation;
-    }
-    return load<Layer::kShape.c>(params_.x, extents.x, extents.x_strides, block.channels, point);
-  }
-
-  // A position outside the tensor reads the nearest inside, whose line its neighbours need anyway.
-  template <int kChannels>
-  KILN_INLINE Batch load(const void* tensor, const Extent (&sizes)[kAxes], const Strides& strides,
-                         const Channels& channels, Point<int> point) const {
+  KILN_INLINE Batch fetch(int stream, int stage) const {
+    const auto [first, stride, channels, valid] = streams_.row(stream, stage, row());
+    const T* from = first + half_ * kHalf * stride;
     Batch batch;
-    batch.valid = point.outer < shape_.extents.batch;
-    point.outer = smaller<int>(point.outer, shape_.extents.batch - 1);
-#pragma unroll
-    for (int axis = 0; axis < kAxes; ++axis) {
-      const int inside = larger(0, smaller<int>(point.at[axis], sizes[axis] - 1));
-      batch.valid &= inside == point.at[axis];
-      point.at[axis] = inside;
-    }
-    const T* from = static_cast<const T*>(tensor) + point.offset(strides) +
-                    (share_.group() * kChannels + channels.first + half_ * kHalf) * strides.channel;
+    batch.valid = valid;
 #pragma unroll
     for (int i = 0; i < kHalf; ++i) {
-      const bool exists = kHalf + i < kChannels || (half_ == 0 && i < kChannels);
-      batch.elements[i] = load_words_if<2>(exists, from + i * strides.channel)[0];
+      const bool exists = kHalf + i < channels || (half_ == 0 && i < channels);
+      batch.elements[i] = load_words_if<2>(exists, from + i * stride)[0];
     }
     return batch;
   }
@@ -121,9 +90,7 @@ class Producer {
     }
   }
 
-  const Params& params_;
-  const Shape& shape_;
-  const Share<Layer>& share_;
+  const Streams<Layer>& streams_;
   int half_;
 };
 

@@ -52,6 +52,12 @@ class Share {
             run < kShares.runs && across < shape_.axes[0].filter};
   }
 
+  // Whether it falls to this CTA, of those that read the same dy, or else the same x.
+  KILN_INLINE bool has_turn(bool at_dy, u32 turn) const {
+    return at_dy ? turn % static_cast<u32>(kShares.columns) == place_.at[0]
+                 : turn % kShares.rows == place_.at[1];
+  }
+
   // The row of a shifted stream where one of this CTA's runs starts.
   KILN_INLINE int start_of(int run) const {
     constexpr Config config = kConfig;

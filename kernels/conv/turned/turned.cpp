@@ -114,7 +114,7 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
   const double products = 1.0 * kDepth / kStep * config.consumers;
   const double loads =
       kStreamClocks * (config.dy_streams() + config.x_streams() * std::sqrt(shape.axes[0].stride));
-  const double waits = kLatency * config.streams() / (config.streams() % 3 == 0 ? 3 : 2);
+  const double waits = kLatency * config.rounds();
   const double stage = overlapped<2>({products * config.blocks * kBlockRows / 2,
                                       products * (config.blocks + 1) * 16 + loads, waits});
   const double clocks = stages * stage + config.lead * waits +
@@ -133,9 +133,9 @@ std::optional<Steps> build(Config config, int waves, const Request& request) {
       .config_type = "turned::Config",
       .config = fmt::format(
           "{{.consumers = {}, .blocks = {}, .shifts = {}, .splits_taps = {}, .stages = {},\n      "
-          ".pitch = {{{}, {}}}, .lead = {}, .mirror_rows = {}}}",
+          ".pitch = {{{}, {}}}, .lead = {}, .mirror_rows = {}, .ahead = {}}}",
           c.consumers, c.blocks, c.shifts, c.splits_taps, c.stages, c.pitch[0], c.pitch[1], c.lead,
-          c.mirror_rows),
+          c.mirror_rows, c.ahead),
       .preamble = fmt::format("KILN_DEFINE_WGMMA({})", c.blocks * kBlockRows)};
   const Geometry geometry{.grid = {count_shares(request.shape, c), slices.count()},
                           .block = {c.threads()},
@@ -143,8 +143,7 @@ std::optional<Steps> build(Config config, int waves, const Request& request) {
   return slices.finish(make_step(kernel, slices.request(), geometry, slices.params()));
 }
 
-// Those whose sums fit the registers, whose streams the producer can take in twos or threes, and
-// that have work for every consumer and block.
+// Those whose sums fit the registers, and that have work for every consumer and block.
 std::vector<Config> arrangements(const Shape& shape) {
   std::vector<Config> all;
   for (const auto& [shifts, splits_taps] : {std::pair{true, true}, {true, false}, {false, false}}) {
@@ -155,8 +154,7 @@ std::vector<Config> arrangements(const Shape& shape) {
         const bool has_work =
             consumers <= (splits_taps ? shares.runs : ceil_div(shape.k, kBlockRows)) &&
             blocks <= (shifts ? shape.axes[0].filter : shares.channel_blocks * shape.taps());
-        if (has_work && config.streams() != 5 && (!shifts || config.column_blocks() > 1))
-          all.push_back(config);
+        if (has_work && (!shifts || config.column_blocks() > 1)) all.push_back(config);
       }
     }
   }
@@ -185,12 +183,14 @@ std::vector<Variant> variants(const Request& request) {
 
   std::vector<Variant> all;
   for (const auto& [us, choice] : finalists.take()) {
-    const auto& [c, waves] = choice;
-    all.push_back({fmt::format("{}x{}/wg{}{}/stages{}/waves{}", c.dy_streams() * kBlockRows,
-                               c.column_blocks() * kBlockRows, c.consumers,
-                               c.shifts ? "/shifted" : "", c.stages, waves),
-                   us, slices_for(request, c, waves).workspace(),
-                   std::bind_front(build, c, waves)});
+    auto [c, waves] = choice;
+    for (int ahead : {0, 1, 3})
+      if (c.ahead = ahead; true)
+        all.push_back({fmt::format("{}x{}/wg{}{}/stages{}/waves{}/a{}", c.dy_streams() * kBlockRows,
+                                   c.column_blocks() * kBlockRows, c.consumers,
+                                   c.shifts ? "/shifted" : "", c.stages, waves, ahead),
+                       us, slices_for(request, c, waves).workspace(),
+                       std::bind_front(build, c, waves)});
   }
   return all;
 }

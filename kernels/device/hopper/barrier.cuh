@@ -53,6 +53,11 @@ struct Barrier {
   KILN_INLINE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  // One arrival, which publishes the stores of all the warp's lanes.
+  KILN_INLINE void arrive_as_warp() const {
+    __syncwarp();
+    if (lane_index() == 0) arrive();
+  }
   // Once the thread's cp.async copies have landed.
   KILN_INLINE void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");

@@ -36,9 +36,9 @@ struct Picker {
   }
 
   // at(row, index) is where one of the lane's two rows meets one of its slots, in bytes from the
-  // start of shared memory.
+  // start of shared memory. If `swapped`, it gives the two slots of each word in reverse.
   template <bool kMayBeNowhere, class At>
-  static KILN_INLINE Vector<u32, 4> pick(At at) {
+  static KILN_INLINE Vector<u32, 4> pick(At at, bool swapped = false) {
     const auto read = [&](int row, int index) {
       const int offset = kMayBeNowhere ? max(at(row, index), 0) : at(row, index);
       return *reinterpret_cast<const Choose<sizeof(T) == 2, unsigned short, u32>*>(shared_memory() +
@@ -48,7 +48,8 @@ struct Picker {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (sizeof(T) == 2) {
-        fragment[i] = __byte_perm(read(i % 2, i / 2 * 2), read(i % 2, i / 2 * 2 + 1), 0x5410);
+        fragment[i] = __byte_perm(read(i % 2, i / 2 * 2), read(i % 2, i / 2 * 2 + 1),
+                                  swapped ? 0x1054 : 0x5410);
       } else {
         fragment[i] = round_to_even_tf32(read(i % 2, i / 2));
       }

@@ -1,0 +1,198 @@
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "conv/picked/config.h"
+#include "conv/shared/filter_steps.h"
+#include "conv/shared/hopper_cost.h"
+#include "conv/shared/machine.h"
+#include "conv/shared/patches.h"
+
+namespace kiln::conv {
+namespace {
+
+using device::Shape;
+using device::picked::Config;
+using device::picked::kConsumers;
+using device::picked::kWarpgroup;
+
+constexpr int kLeastCopyBytes = 4;
+constexpr int kLeastStages = 3, kMostStages = 6;
+
+// What fits a consumer's registers. ptxas also wants one product to fit those of the launch.
+struct Arrangement {
+  int blocks;
+  int most_columns;
+};
+constexpr Arrangement kArrangements[] = {{1, 176}, {2, 160}, {3, 96}};
+
+// Positions that lie together and aligned in dy. Whole rows of a plane run on into each other.
+int dy_vector(const Request& request, const planar::Tile& tile) {
+  const device::Extents& extents = request.shape.extents;
+  const int most = kVectorBytes / request.element_bytes();
+  device::Strides strides = extents.y_strides;
+  if (tile.width != extents.y[0] || strides.spatial[1] != extents.y[0])
+    return planar::row_vector(request, strides, extents.y[0], tile.width, most);
+  strides.spatial[1] = 0;
+  return planar::row_vector(request, strides, extents.y[0] * extents.y[1], tile.positions(), most);
+}
+
+std::string refusal(const Request& request) {
+  const Shape& shape = request.shape;
+  if (shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
+  if (request.device.arch != Arch{9, 0, 'a'})
+    return fmt::format("needs sm_90a, not {}", request.device.arch.name());
+  if (request.runtime_shapes) return "needs sizes that are compiled in";
+  if (std::string why = planar::refusal(request); !why.empty()) return why;
+  if (shape.c < planar::kFewChannels || shape.k < planar::kFewChannels)
+    return fmt::format("needs {} channels or more", planar::kFewChannels);
+  if (shape.extents.y_strides.spatial[0] != 1) return "needs dy channels-first";
+  const Request flat = planar::flattened(request);
+  const planar::Tile rows{static_cast<int>(flat.shape.extents.y[0]), 2};
+  if (dy_vector(flat, rows) * request.element_bytes() < kLeastCopyBytes)
+    return fmt::format("needs dy's planes aligned to {} bytes", kLeastCopyBytes);
+  return {};
+}
+
+i64 count_shares(const Shape& shape, const Config& config) {
+  return planar::count_filter_shares(shape, config.tile, config.x, config.columns);
+}
+
+// Completes a config that has its tile, blocks and columns.
+bool fit(Config& config, int channels, const Request& request) {
+  if (!planar::is_countable(request.shape, config.tile)) return false;
+  const i64 budget = shared_budget(request.device, 1);
+  config.x = planar::make_patch(request, request.shape, config.tile, {channels, kWarpgroup, 16});
+  if (i64{config.x.rows} * config.x.pitch * config.x.planes > budget) return false;
+  config.dy_vector = dy_vector(request, config.tile);
+  config.group_steps = config.blocks * config.columns <= 256 && config.blocks < 3 ? 2 : 1;
+  config.stages = static_cast<int>(
+      std::min<i64>(kMostStages, (budget - device::hopper::kBarrierBytes) / config.stage_bytes()));
+  return config.dy_vector * config.element_bytes >= kLeastCopyBytes &&
+         config.stages >= kLeastStages && config.shared_bytes() <= budget &&
+         count_shares(request.shape, config) < 1 << 30;
+}
+
+// Enough to fill the GPU `waves` times.
+Slices slices_for(const Request& request, const Config& config, int waves) {
+  const i64 wanted = i64{waves} * request.device.sm_count / count_shares(request.shape, config);
+  return {request, std::clamp<i64>(wanted, 1, count_tiles(request.shape, config.tile)),
+          Slices::Order::kFilters};
+}
+
+// The products, the picks and the copies share the L1's data path. Clocks are an H100 SXM's.
+double estimate_us(const Request& request, const Config& config, const Slices& slices) {
+  constexpr double kClocksPerUs = 1600, kStartUs = 3, kStageClocks = 150, kLoadLatency = 1200;
+  const Shape& shape = request.shape;
+  const double waves = std::ceil(static_cast<double>(count_shares(shape, config)) * slices.count() /
+                                 request.device.sm_count);
+  const auto tiles =
+      static_cast<double>(ceil_div<i64>(count_tiles(shape, config.tile), slices.count()));
+
+  const double products = 1.0 * config.steps() * kConsumers * config.blocks;
+  const double picks = 64.0 / config.element_bytes * (request.tf32 ? shape.axes[0].stride : 1);
+  const planar::PatchCost x = planar::cost_of(request, config.x, kWarpgroup);
+  const double dy_bytes = 1.0 * config.depth() * config.columns * config.element_bytes;
+  const int vector_bytes = config.dy_vector * config.element_bytes;
+  const double dy_wavefronts = dy_bytes / vector_bytes / 32 * (2 + vector_bytes / 4.0) +
+                               (request.tf32 ? config.x_offset() / 64.0 : 0);
+  const double stage = overlapped<2>(
+      {products * config.columns / 2,
+       products * (config.columns / 4.0 + picks) + x.wavefronts + dy_wavefronts,
+       (x.bytes + dy_bytes) / kL2Bytes, x.latency, kLoadLatency / (config.stages / 2)});
+  const double end = 4.0 * config.rows() * config.columns / kL2Bytes;
+  return kStartUs + slices.estimated_us() +
+         overlapped<2>({waves * (tiles * (stage + kStageClocks) + end) / kClocksPerUs,
+                        request.bytes_moved() / kDramBytesPerUs});
+}
+
+std::optional<Steps> build(Config config, int waves, const Request& original) {
+  const Request request = planar::flattened(original);
+  if (!fit(config, config.x.channels(), request)) return std::nullopt;
+  const Slices slices = slices_for(request, config, waves);
+  const Config& c = config;
+  const KernelTemplate kernel{
+      .name = "picked",
+      .header = "conv/picked/kernel.cuh",
+      .config_type = "picked::Config",
+      .config = fmt::format("{{.tile = {},\n      .x = {},\n      .element_bytes = {}, .blocks = "
+                            "{}, .columns = {}, .dy_vector = {}, .group_steps = {}, .stages = {}}}",
+                            planar::initialiser(c.tile), planar::initialiser(c.x), c.element_bytes,
+                            c.blocks, c.columns, c.dy_vector, c.group_steps, c.stages),
+      .preamble = planar::register_wgmma(c.columns)};
+  const Geometry geometry{.grid = {count_shares(request.shape, c), slices.count()},
+                          .block = {device::picked::kThreads},
+                          .shared = c.shared_bytes()};
+  return slices.finish(make_step(kernel, slices.request(), geometry, slices.params()));
+}
+
+// The least multiple of `grain` that covers `count` in as few parts as `most` would.
+int even_cut(int count, int most, int grain) {
+  return round_up(ceil_div(count, ceil_div(count, most / grain * grain)), grain);
+}
+
+// A fragment's rows read 8 channels without bank conflicts, but other counts may fill the rows.
+std::vector<int> channels_for(const Shape& shape, int most) {
+  std::vector<int> all;
+  for (const int grain : {8, 1}) {
+    if (most >= grain) all.push_back(std::min(shape.c, even_cut(shape.c, most, grain)));
+  }
+  return all;
+}
+
+std::vector<Variant> variants(const Request& original) {
+  struct Choice {
+    Config config;
+    int waves;
+  };
+  const Request request = planar::flattened(original);
+  const Shape& shape = request.shape;
+  const int grain = device::planar::kStepBytes / request.element_bytes();
+  std::vector<planar::Tile> tiles;
+  for (const int steps : {4, 8, 12, 16}) {
+    for (const bool even_width : {false, true})
+      std::ranges::copy(planar::best_tiles(request, steps * grain, grain, even_width),
+                        std::back_inserter(tiles));
+  }
+
+  hopper::Finalists<Choice> finalists;
+  for (const auto& [blocks, most_columns] : kArrangements) {
+    for (const int columns : {most_columns, 128, 64}) {
+      if (columns > most_columns) continue;
+      Config config{.element_bytes = request.element_bytes(),
+                    .blocks = blocks,
+                    .columns = even_cut(shape.k, columns, 16)};
+      for (const planar::Tile& tile : tiles) {
+        config.tile = tile;
+        for (const int channels : channels_for(shape, config.rows() / inner_taps(shape, tile))) {
+          if (!fit(config, channels, request)) continue;
+          int before = 0;
+          for (const int waves : {1, 2, 3}) {
+            const Slices slices = slices_for(request, config, waves);
+            if (std::exchange(before, slices.count()) != slices.count())
+              finalists.offer(estimate_us(request, config, slices), {config, waves});
+          }
+        }
+        finalists.end_arrangement();
+      }
+    }
+  }
+
+  std::vector<Variant> all;
+  for (const auto& [us, choice] : finalists.take()) {
+    const auto& [c, waves] = choice;
+    std::string name = fmt::format("{}x{}/c{}/{}/waves{}", c.rows(), c.columns, c.x.channels(),
+                                   planar::name_of(c.tile), waves);
+    if (std::ranges::find(all, name, &Variant::config) != all.end()) continue;
+    all.push_back({std::move(name), us, slices_for(request, c, waves).workspace(),
+                   std::bind_front(build, c, waves)});
+  }
+  return all;
+}
+
+}  // namespace
+
+const Algorithm kPicked{
+    .name = "picked", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
+
+}  // namespace kiln::conv

@@ -1,0 +1,125 @@
+#pragma once
+
+#include "conv/picked/config.h"
+#include "device/hopper/barrier.cuh"
+#include "device/planar/filter_share.cuh"
+
+namespace kiln::device::picked {
+
+template <class Layer>
+using Share =
+    planar::FilterShare<Layer, Layer::kConfig.tile, Layer::kConfig.x, Layer::kConfig.columns>;
+
+// Its buffers count from the start of shared memory, as the Picker does.
+template <class Layer>
+using Stages = hopper::Ring<Layer::kConfig.stages, Layer::kConfig.stage_bytes()>;
+
+// The two warpgroups that fill the stages.
+template <class Layer>
+class Producers {
+  using T = typename Layer::In;
+  using TileLines = typename Share<Layer>::TileLines;
+  static constexpr Config kConfig = Layer::kConfig;
+  static constexpr int kXOffset = kConfig.x_offset(), kChunkBytes = kConfig.chunk_bytes();
+  static constexpr int kDepth = kConfig.depth();
+
+ public:
+  static constexpr int kWarps = 2 * kWarpgroup / 32;
+
+  KILN_INLINE Producers(const Params& params, const Shape& shape, const Stages<Layer>& stages)
+      : params_(params), shape_(shape), share_(params, shape), stages_(stages) {}
+
+  KILN_INLINE void load_x() {
+    fill(
+        [&](int stage, const TileLines& lines) {
+          share_.template load_x<kWarpgroup>(stage + kXOffset, lines, thread());
+        },
+        [](int) {});
+  }
+
+  KILN_INLINE void load_dy() {
+    fill([&](int stage, const TileLines& lines) { copy_dy(shared_memory() + stage, lines); },
+         [](int stage) {
+           if constexpr (sizeof(T) == 4) round_dy(shared_memory() + stage);
+         });
+  }
+
+ private:
+  static KILN_INLINE u32 thread() { return static_cast<u32>(opaque(threadIdx.x)) % kWarpgroup; }
+
+  // A stage's copies start a few turns before it is finished and handed over.
+  template <class Start, class Finish>
+  KILN_INLINE void fill(Start start, Finish finish) {
+    constexpr int kLag = smaller(kConfig.stages - 2, kConfig.stages / 2);
+    const Range tiles = share_.tiles();
+    Stages<Layer> landed = stages_;
+#pragma unroll 1
+    for (int tile = tiles.begin; tile < tiles.end + kLag; ++tile) {
+      if (tile < tiles.end) {
+        stages_.wait_for_room();
+        start(stages_.buffer(), TileLines(shape_, tile));
+        stages_.advance();
+      }
+      commit_copies();
+      if (tile < tiles.begin + kLag) continue;
+      wait_copies<kLag>();
+      finish(landed.buffer());
+      landed.full().arrive_as_warp();
+      landed.advance();
+    }
+  }
+
+  // Lanes lie along a row of a chunk. Each finds one vector, and copies it in many columns.
+  KILN_INLINE void copy_dy(char* to, const TileLines& lines) const {
+    constexpr int kBytes = kConfig.dy_vector * sizeof(T), kChunk = kSwizzleBytes / sizeof(T);
+    constexpr int kLanes = kSwizzleBytes / kBytes, kGroups = kWarpgroup / kLanes;
+    constexpr bool kWhole = Layer::kShape.k % kConfig.columns == 0;
+    static_assert(kConfig.columns % kGroups == 0);
+    const u32 lane = thread() % kLanes, group = thread() / kLanes;
+    const Strides strides = shape_.extents.y_strides;
+    const int first = share_.first_column() + group;
+#pragma unroll 1
+    for (int index = lane * kConfig.dy_vector; index < kDepth; index += kChunk, to += kChunkBytes) {
+      const Point<int> position = lines.position(index);
+      const bool exists = lines.has(index, position);
+      const T* from = static_cast<const T*>(params_.y) + first * strides.channel +
+                      (exists ? position.template offset<u32>(strides) : 0);
+#pragma unroll
+      for (int column = 0; column < kConfig.columns; column += kGroups) {
+        const u32 swizzled = lane * kBytes ^ (group + column % 8) % 8 * 16;
+        // A column past the last keeps what it had, and its sums are dropped.
+        if (kWhole || first + column < shape_.k) {
+          copy_async<kBytes>(to + group * kSwizzleBytes + swizzled + column * kSwizzleBytes,
+                             from + column * strides.channel, exists);
+        }
+      }
+    }
+  }
+
+  // wgmma would cut the low bits off, which biases the sums.
+  static KILN_INLINE void round_dy(char* dy) {
+    constexpr int kEach = kXOffset / 16 / kWarpgroup, kBatch = 4;
+    hopper::sync_named(2, kWarpgroup);
+    auto* own = reinterpret_cast<Vector<u32, 4>*>(dy) + thread();
+#pragma unroll
+    for (int first = 0; first < kEach; first += kBatch) {
+      Vector<u32, 4> vectors[kBatch];
+#pragma unroll
+      for (int i = 0; i < smaller(+kBatch, kEach - first); ++i)
+        vectors[i] = own[(first + i) * kWarpgroup];
+#pragma unroll
+      for (int i = 0; i < smaller(+kBatch, kEach - first); ++i) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) vectors[i][j] = round_to_even_tf32(vectors[i][j]);
+        own[(first + i) * kWarpgroup] = vectors[i];
+      }
+    }
+  }
+
+  const Params& params_;
+  const Shape& shape_;
+  Share<Layer> share_;
+  Stages<Layer> stages_;
+};
+
+}  // namespace kiln::device::picked
