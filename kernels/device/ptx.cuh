@@ -37,10 +37,6 @@ KILN_INLINE void follow_previous_kernel() {
 KILN_INLINE void prefetch_to_l1(const void* pointer) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer));
 }
-// Brings the aligned 256 bytes around an element to the L2. Nothing waits for it.
-KILN_INLINE void touch_256_bytes(const void* element) {
-  asm volatile("{.reg .b16 unused;\nld.volatile.global.L2::256B.b16 unused, [%0];}" ::"l"(element));
-}
 KILN_INLINE void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }

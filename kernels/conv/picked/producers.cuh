@@ -84,7 +84,7 @@ class Producers {
       const bool exists = lines.has(index, position);
       const T* from = static_cast<const T*>(params_.y) + first * strides.channel +
                       (exists ? position.template offset<u32>(strides) : 0);
-#pragma unroll
+#pragma unroll 10
       for (int column = 0; column < kConfig.columns; column += kGroups) {
         const u32 swizzled = lane * kBytes ^ (group + column % 8) % 8 * 16;
         // A column past the last keeps what it had, and its sums are dropped.

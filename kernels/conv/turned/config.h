@@ -23,12 +23,11 @@ struct Config {
   bool shifts = false;
   // With `shifts`: the consumers share dy and take different taps. Otherwise they share x.
   bool splits_taps = false;
-  int stages = 2;
+  int stages = 3;
   // Positions in a row and rows in a plane. With `shifts` they include the padding.
   int pitch[2] = {1, 1};
   int lead = 0;         // chunks by which a shifted stream runs ahead, for its halo
   int mirror_rows = 0;  // its first rows come again after its last, so that no product wraps
-  int ahead = 0;
 
   [[nodiscard]] KILN_CONSTEXPR int threads() const { return (consumers + 1) * kWarpgroup; }
   [[nodiscard]] KILN_CONSTEXPR int dy_streams() const { return splits_taps ? 1 : consumers; }

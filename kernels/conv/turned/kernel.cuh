@@ -49,8 +49,7 @@ class Consumer {
         ring_row += ring_row + kStep < kRingRows ? kStep : kStep - kRingRows;
       }
       commit_products();
-      if (kConfig.ahead > 0)
-        streams.warm(streams.stages().begin + stage + kConfig.stages + kConfig.ahead, warp_index());
+      streams.prefetch_after(stage);
     };
     multiply_stages(ring, streams.stages().size(), start, [] {});
     pin(sums_);

@@ -49,8 +49,10 @@ class Streams {
   }
 
   // The producer waits for all its loads at once, so one trip to DRAM would hold up a stage. The
-  // CTAs that share a stream take turns to bring it to the L2, a warp for each half.
-  KILN_INLINE void warm(int stage, int warp) const {
+  // CTAs that share a stream take turns to bring it to the L2, with two warps of consumers.
+  KILN_INLINE void prefetch_after(int multiplied) const {
+    constexpr int kAhead = kConfig.stages + 2;
+    const int stage = stages_.begin + multiplied + kAhead, warp = warp_index();
     if (stage >= stages_.end) return;
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
@@ -59,7 +61,7 @@ class Streams {
         continue;
       const Row last = row(stream, stage, kDepth - 1);
       const int channel = warp % 2 * 32 + lane_index();
-      if (channel < last.channels) touch_256_bytes(last.first + channel * last.channel_stride);
+      if (channel < last.channels) prefetch_to_l2(last.first + channel * last.channel_stride);
     }
   }
 

@@ -86,7 +86,7 @@ i64 count_shares(const Shape& shape, const Config& config) {
   return shares.columns * shares.rows * shape.groups;
 }
 
-// Completes a config that has its consumers, blocks and stages.
+// Completes a config that has its consumers and blocks.
 bool fit(Config& config, const Request& request) {
   const Shape& shape = request.shape;
   for (int axis = 0; axis < 2; ++axis) config.pitch[axis] = static_cast<int>(shape.extents.y[axis]);
@@ -112,8 +112,8 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
   const auto stages =
       static_cast<double>(ceil_div<i64>(count_stages(shape, config), slices.count()));
   const double products = 1.0 * kDepth / kStep * config.consumers;
-  const double loads =
-      kStreamClocks * (config.dy_streams() + config.x_streams() * std::sqrt(shape.axes[0].stride));
+  const double loads = kStreamClocks * (config.dy_streams() +
+                                        config.x_streams() * (0.4 + 0.6 * shape.axes[0].stride));
   const double waits = kLatency * config.rounds();
   const double stage = overlapped<2>({products * config.blocks * kBlockRows / 2,
                                       products * (config.blocks + 1) * 16 + loads, waits});
@@ -133,9 +133,9 @@ std::optional<Steps> build(Config config, int waves, const Request& request) {
       .config_type = "turned::Config",
       .config = fmt::format(
           "{{.consumers = {}, .blocks = {}, .shifts = {}, .splits_taps = {}, .stages = {},\n      "
-          ".pitch = {{{}, {}}}, .lead = {}, .mirror_rows = {}, .ahead = {}}}",
+          ".pitch = {{{}, {}}}, .lead = {}, .mirror_rows = {}}}",
           c.consumers, c.blocks, c.shifts, c.splits_taps, c.stages, c.pitch[0], c.pitch[1], c.lead,
-          c.mirror_rows, c.ahead),
+          c.mirror_rows),
       .preamble = fmt::format("KILN_DEFINE_WGMMA({})", c.blocks * kBlockRows)};
   const Geometry geometry{.grid = {count_shares(request.shape, c), slices.count()},
                           .block = {c.threads()},
@@ -168,29 +168,24 @@ std::vector<Variant> variants(const Request& request) {
   };
   hopper::Finalists<Choice> finalists;
   for (Config config : arrangements(request.shape)) {
-    for (const int stages : {2, 3}) {
-      config.stages = stages;
-      if (!fit(config, request)) continue;
-      int before = 0;
-      for (const int waves : {1, 2, 3}) {
-        const Slices slices = slices_for(request, config, waves);
-        if (std::exchange(before, slices.count()) != slices.count())
-          finalists.offer(estimate_us(request, config, slices), {config, waves});
-      }
+    if (!fit(config, request)) continue;
+    int before = 0;
+    for (const int waves : {1, 2, 3}) {
+      const Slices slices = slices_for(request, config, waves);
+      if (std::exchange(before, slices.count()) != slices.count())
+        finalists.offer(estimate_us(request, config, slices), {config, waves});
     }
     finalists.end_arrangement();
   }
 
   std::vector<Variant> all;
   for (const auto& [us, choice] : finalists.take()) {
-    auto [c, waves] = choice;
-    for (int ahead : {0, 1, 3})
-      if (c.ahead = ahead; true)
-        all.push_back({fmt::format("{}x{}/wg{}{}/stages{}/waves{}/a{}", c.dy_streams() * kBlockRows,
-                                   c.column_blocks() * kBlockRows, c.consumers,
-                                   c.shifts ? "/shifted" : "", c.stages, waves, ahead),
-                       us, slices_for(request, c, waves).workspace(),
-                       std::bind_front(build, c, waves)});
+    const auto& [c, waves] = choice;
+    all.push_back({fmt::format("{}x{}/wg{}{}/waves{}", c.dy_streams() * kBlockRows,
+                               c.column_blocks() * kBlockRows, c.consumers,
+                               c.shifts ? "/shifted" : "", waves),
+                   us, slices_for(request, c, waves).workspace(),
+                   std::bind_front(build, c, waves)});
   }
   return all;
 }
