@@ -80,9 +80,20 @@ Slices slices_for(const Request& request, const Config& config, int waves) {
           Slices::Order::kFilters};
 }
 
-// The products, the picks and the copies share the L1's data path. Clocks are an H100 SXM's.
+// Clocks of the L1's data path that a stage's copies take. A strip's rows are scattered.
+double copy_clocks(const Request& request, const Config& config) {
+  constexpr double kPerCopy = 4.2 / 32, kPerByte = 1.0 / 64, kPerRow = 0.6;
+  const double x_rows = 1.0 * config.x.planes * config.x.rows;
+  const double dy = 1.0 * config.depth() * config.columns;
+  const bool in_strips = request.shape.rank > 1 && count_strips(request.shape, config.tile) > 1;
+  return kPerCopy * (x_rows * config.x.row_vectors + dy / config.dy_vector) +
+         kPerByte * config.element_bytes * (x_rows * config.x.pitch + (request.tf32 ? 2 : 1) * dy) +
+         (in_strips ? kPerRow * (x_rows + dy / config.tile.width) : 0);
+}
+
+// The products, the picks and the copies share the L1's data path. Fitted to timings on Hopper.
 double estimate_us(const Request& request, const Config& config, const Slices& slices) {
-  constexpr double kClocksPerUs = 1600, kStartUs = 3, kStageClocks = 150, kLoadLatency = 1200;
+  constexpr double kClocksPerUs = 1700, kStartUs = 3, kStageClocks = 50, kLeastClocks = 600;
   const Shape& shape = request.shape;
   const double waves = std::ceil(static_cast<double>(count_shares(shape, config)) * slices.count() /
                                  request.device.sm_count);
@@ -90,16 +101,13 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
       static_cast<double>(ceil_div<i64>(count_tiles(shape, config.tile), slices.count()));
 
   const double products = 1.0 * config.steps() * kConsumers * config.blocks;
-  const double picks = 64.0 / config.element_bytes * (request.tf32 ? shape.axes[0].stride : 1);
+  const double picks = 64.0 / config.element_bytes;
   const planar::PatchCost x = planar::cost_of(request, config.x, kWarpgroup);
   const double dy_bytes = 1.0 * config.depth() * config.columns * config.element_bytes;
-  const int vector_bytes = config.dy_vector * config.element_bytes;
-  const double dy_wavefronts = dy_bytes / vector_bytes / 32 * (2 + vector_bytes / 4.0) +
-                               (request.tf32 ? config.x_offset() / 64.0 : 0);
-  const double stage = overlapped<2>(
-      {products * config.columns / 2,
-       products * (config.columns / 4.0 + picks) + x.wavefronts + dy_wavefronts,
-       (x.bytes + dy_bytes) / kL2Bytes, x.latency, kLoadLatency / (config.stages / 2)});
+  const double stage =
+      overlapped<2>({products * config.columns / 2,
+                     products * (config.columns / 4.0 + picks) + copy_clocks(request, config),
+                     (x.bytes + dy_bytes) / kL2Bytes, x.latency, kLeastClocks});
   const double end = 4.0 * config.rows() * config.columns / kL2Bytes;
   return kStartUs + slices.estimated_us() +
          overlapped<2>({waves * (tiles * (stage + kStageClocks) + end) / kClocksPerUs,
