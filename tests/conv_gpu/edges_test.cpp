@@ -85,6 +85,36 @@ TEST(ConvSuite, PlanarAtEachAlignment) {
   run_suite(cases);
 }
 
+// A warp's pixels run on from one line into the next, in vectors of each length.
+TEST(ConvSuite, PlanarWeavesPhases) {
+  std::vector<Case> cases;
+  for (
+      const tools::Workload& row : tools::parse_table(
+          "name,   n, c,  k,  input,  filter, stride, pad, dilation, dtype, layout,         "
+          "passes\n"
+          "five,   2, 40, 24, 1000,   10,     5,      3,   1,        f16,   channels_first, dgrad\n"
+          "eight,  2, 24, 32, 1204,   16,     8,      4,   1,        bf16,  channels_first, dgrad\n"
+          "odd,    3, 20, 16, 9x23,   3,      2,      1,   1,        f16,   channels_first, dgrad\n"
+          "image,  3, 72, 16, 10x18,  5,      3,      2,   1,        tf32,  channels_first, dgrad\n"
+          "gaps,   2, 16, 24, 3x9x28, 2,      1x2x4,  0,   2,        bf16,  channels_first, "
+          "dgrad\n",
+          "planar")) {
+    for (int round = 0; round < 3; ++round) {
+      tools::Call call{row.problem};
+      if (round > 0) {
+        call.problem.epilogue.residual = row.problem.x;
+        call.scalars.beta = 2;
+      }
+      cases.push_back({.name = row.name,
+                       .call = call,
+                       .seed = cases.size(),
+                       .algorithm = "planar",
+                       .trait = "woven"});
+    }
+  }
+  run_suite(cases);
+}
+
 // Taps along W share their reads, in pairs of positions. An odd width leaves half a pair over.
 TEST(ConvSuite, PlanarFilterGradientSlides) {
   std::vector<Case> cases;

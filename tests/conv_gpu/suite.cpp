@@ -78,12 +78,15 @@ std::vector<conv::Candidate> choose(const Case& test, const DeviceInfo& device, 
   for (const conv::Candidate& candidate : ranked) {
     if (!only.empty() && candidate.algorithm != only) continue;
     if (!test.algorithm.empty() && candidate.algorithm != test.algorithm) continue;
+    if (candidate.name.find(test.trait) == std::string::npos) continue;
     if (coverage == Coverage::kHuge) return {candidate};
     auto same = std::ranges::find(algorithms, candidate.algorithm,
                                   [](const auto& list) { return list[0].algorithm; });
     if (same == algorithms.end()) same = algorithms.emplace(same);
     same->push_back(candidate);
   }
+  if (algorithms.empty() && only.empty() && !test.trait.empty())
+    throw std::runtime_error(fmt::format("no candidate is {}", test.trait));
   tools::Dice dice(~test.seed);
   std::vector<conv::Candidate> chosen;
   for (const auto& list : algorithms) {

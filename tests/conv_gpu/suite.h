@@ -23,6 +23,7 @@ struct Case {
   std::optional<conv::Problem> planned;
   bool plant_nan = false;
   std::string_view algorithm;  // the only one to run, unless empty
+  std::string_view trait;      // what the candidate's name must contain
 };
 
 enum class Coverage {

@@ -104,6 +104,7 @@ TEST(Compile, Planar) {
   expect_clean("h100", {{kChannelsFirst, "planar", "wg2"},
                         {stem, "planar"},
                         {strided, "planar"},
+                        {strided, "planar", "woven"},
                         {ragged, "planar"},
                         {ragged, "planar", "", true},
                         {pointwise, "planar"},

@@ -34,6 +34,9 @@ struct Config {
   // A store covers this many channels, or this many pixels after a turn, or else a run.
   int channel_vector = 1;
   int turned_vector = 1;
+  // If over 1, that many phases along W wait in shared memory, and leave as whole rows in vectors.
+  int woven_phases = 1;
+  int woven_vector = 1;
   int table_bytes = 0;
 
   [[nodiscard]] KILN_CONSTEXPR int threads() const { return (consumers + 1) * hopper::kWarpgroup; }
@@ -51,7 +54,13 @@ struct Config {
     return round_up(columns * chunk_bytes, hopper::kTileAlignment);
   }
   [[nodiscard]] KILN_CONSTEXPR int patch_bytes() const { return patch.elements() * element_bytes; }
+  // The pixels that a warp weaves for each channel, and their padded pitch.
+  [[nodiscard]] KILN_CONSTEXPR int woven_pixels() const { return 16 * blocks * woven_phases; }
+  [[nodiscard]] KILN_CONSTEXPR int woven_pitch() const {
+    return woven_pixels() + 16 / element_bytes;
+  }
   [[nodiscard]] KILN_CONSTEXPR int turn_bytes() const {
+    if (woven_phases > 1) return columns * woven_pitch() * element_bytes;
     return turned_vector == 1 ? 0 : kTurnedSums / (16 * blocks) * (16 * blocks + 4) * 4;
   }
   // The zeros and the barriers come first, and then the filter's stages.

@@ -144,8 +144,18 @@ class Kernel {
       }
       const Reduction<Layer> leftmost(shape_, phase + kLeftmost);
       const WarpStore<Layer> store(params_.common, shape_, warp);
-      store(sums, first_channel,
-            [&](int index) { return locate(lines, leftmost.phases(), index); });
+      const auto spot_of = [&](int index) { return locate(lines, leftmost.phases(), index); };
+      if constexpr (kConfig.woven_phases == 1) {
+        store(sums, first_channel, spot_of);
+      } else {
+        store.weave(sums, first_channel, leftmost.phases()[0].start, spot_of);
+        if ((phase + 1) % kConfig.woven_phases != 0) return;
+        store.store_woven(first_channel, [&](int index, int start) {
+          Phases phases = leftmost.phases();
+          phases.axes[0].start = start;
+          return locate(lines, phases, index);
+        });
+      }
     });
   }
 

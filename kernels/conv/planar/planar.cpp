@@ -56,13 +56,13 @@ Reduction reduction_of(const Shape& shape, const Config& config, const FilterMat
           shape.taps() * chunks};
 }
 
-// The most neighbouring pixels, up to 4, that one access to the output and to z can cover.
-int pixel_vector(const Request& request, i64 strip) {
+// The most neighbouring pixels, up to `most`, that one access to the output and to z can cover.
+int pixel_vector(const Request& request, i64 strip, int most = 4) {
   const Shape& shape = request.shape;
   const auto vector_of = [&](device::Strides strides) {
     if (shape.dest_channels() == 1) strides.channel = 0;
     return strides.spatial[0] == 1
-               ? planar::row_vector(request, strides, shape.dest_size(0), strip, 4)
+               ? planar::row_vector(request, strides, shape.dest_size(0), strip, most)
                : 1;
   };
   return std::min(vector_of(shape.dest_strides()), vector_of(shape.extents.z_strides));
@@ -71,6 +71,12 @@ int pixel_vector(const Request& request, i64 strip) {
 bool can_join_phases(const Request& request) {
   return device::walk_of(request.shape, 0).phases == 2 && output_vector(request) == 1 &&
          pixel_vector(request, 0) > 1;
+}
+
+// Alone, each phase would store single elements with gaps between them.
+bool can_weave(const Request& request) {
+  return device::walk_of(request.shape, 0).phases > 1 && output_vector(request) == 1 &&
+         request.shape.dest_strides().spatial[0] == 1 && request.out.view.type == request.type;
 }
 
 // Runs of pixels are stored as they lie in registers, but a warp then reads the patch with gaps.
@@ -82,6 +88,10 @@ void choose_stores(Config& config, const Request& request) {
     config.channel_vector /= 2;
   config.run = config.turned_vector = 1;
   config.reads_runs = false;
+  if (config.woven_phases > 1) {
+    config.woven_vector = pixel_vector(request, config.tile.width * across.phases,
+                                       kVectorBytes / config.element_bytes);
+  }
   if (config.channel_vector > 1 || across.phases != config.phases_together) return;
 
   const int vector = pixel_vector(request, config.tile.width * across.phases) / across.phases;
@@ -136,6 +146,7 @@ bool fit(Config& config, const Request& request) {
   const Shape& shape = request.shape;
   if (!planar::is_countable(shape, config.tile)) return false;
   if (config.phases_together > 1 && !can_join_phases(request)) return false;
+  if (config.woven_phases > 1 && !can_weave(request)) return false;
   config.folded = folds(shape);
   if (config.patch.ragged && (config.folded || !planar::suits_ragged(request, config.tile)))
     return false;
@@ -184,9 +195,12 @@ double estimate_us(const Request& request, const Config& config) {
        (patches * patch.bytes + filter_bytes) * busy / kL2Bytes, patches * patch.latency});
   const int run =
       std::max({config.channel_vector, config.turned_vector, config.run * config.phases_together});
-  const double scalar_rate = device::walk_of(shape, 0).phases > 1 ? 4 : 8;
+  const double scalar_rate = 8.0 / device::walk_of(shape, 0).phases;
+  const double rate = config.woven_phases > 1 ? (config.woven_vector > 1 ? 7 : 5)
+                      : run > 1               ? 12
+                                              : scalar_rate;
   const double sums = static_cast<double>(count_phases(shape)) * config.rows() * config.columns;
-  const double end = 300 + sums / (run > 1 ? 12 : scalar_rate);
+  const double end = 300 + sums / rate;
   return kStartUs + filter.estimated_us() +
          overlapped<2>(
              {rounds * (loop + end) / kClocksPerUs, request.bytes_moved() / kDramBytesPerUs});
@@ -198,10 +212,12 @@ std::string initialiser(const Config& c) {
       "{}, "
       ".columns = {}, .chunk_bytes = {},\n      .folded = {}, .patches = {}, .stages = {}, "
       ".keeps_filter = {},\n      .run = {}, .reads_runs = {}, .phases_together = {},\n      "
-      ".channel_vector = {}, .turned_vector = {}, .table_bytes = {}}}",
+      ".channel_vector = {}, .turned_vector = {}, .woven_phases = {}, .woven_vector = {}, "
+      ".table_bytes = {}}}",
       planar::initialiser(c.tile), planar::initialiser(c.patch), c.element_bytes, c.consumers,
       c.blocks, c.columns, c.chunk_bytes, c.folded, c.patches, c.stages, c.keeps_filter, c.run,
-      c.reads_runs, c.phases_together, c.channel_vector, c.turned_vector, c.table_bytes);
+      c.reads_runs, c.phases_together, c.channel_vector, c.turned_vector, c.woven_phases,
+      c.woven_vector, c.table_bytes);
 }
 
 std::optional<Steps> build(Config config, const Request& original) {
@@ -249,14 +265,26 @@ std::vector<int> columns_for(const Request& request, const Config& config) {
   return all;
 }
 
-std::vector<Variant> variants(const Request& original) {
-  const Request request = planar::flattened(original);
-  hopper::Finalists<Config> finalists;
+std::vector<Config> arrangements(const Request& request) {
+  std::vector<Config> all;
   for (const auto& [consumers, blocks] : {std::pair{1, 1}, {2, 1}, {3, 1}, {2, 2}, {3, 2}}) {
     Config config{.element_bytes = request.element_bytes(),
                   .consumers = consumers,
                   .blocks = blocks,
                   .phases_together = can_join_phases(request) ? 2 : 1};
+    all.push_back(config);
+    if (!can_weave(request)) continue;
+    config.phases_together = 1;
+    config.woven_phases = device::walk_of(request.shape, 0).phases;
+    all.push_back(config);
+  }
+  return all;
+}
+
+std::vector<Variant> variants(const Request& original) {
+  const Request request = planar::flattened(original);
+  hopper::Finalists<Config> finalists;
+  for (Config config : arrangements(request)) {
     const std::vector<planar::Tile> tiles =
         planar::best_tiles(request, config.rows(), config.rows());
     for (const int columns : columns_for(request, config)) {
@@ -277,10 +305,11 @@ std::vector<Variant> variants(const Request& original) {
 
   std::vector<Variant> all;
   for (const auto& [us, config] : finalists.take()) {
-    all.push_back({fmt::format("{}x{}x{}/wg{}/{}{}", config.rows(), config.columns, config.chunk(),
-                               config.consumers, planar::name_of(config.tile),
-                               config.patch.ragged ? "/ragged" : ""),
-                   us, FilterMatrix(request, config).workspace(), std::bind_front(build, config)});
+    all.push_back(
+        {fmt::format("{}x{}x{}/wg{}/{}{}{}", config.rows(), config.columns, config.chunk(),
+                     config.consumers, planar::name_of(config.tile),
+                     config.patch.ragged ? "/ragged" : "", config.woven_phases > 1 ? "/woven" : ""),
+         us, FilterMatrix(request, config).workspace(), std::bind_front(build, config)});
   }
   return all;
 }

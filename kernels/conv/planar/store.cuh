@@ -18,6 +18,7 @@ class WarpStore {
   static constexpr int kPhases = kConfig.phases_together;
   static constexpr int kChannels = Layer::kShape.dest_channels();
   using Out = typename Layer::Out;
+  using DirectBits = Bits<kConfig.channel_vector * kConfig.run * kPhases * sizeof(Out)>;
   using Sums = hopper::Accumulators<kConfig.blocks, kColumns>;
 
  public:
@@ -35,12 +36,49 @@ class WarpStore {
     if constexpr (kConfig.turned_vector > 1) {
       store_turned(sums[0], first_channel, lane, locate);
     } else {
-      store_directly(sums, first_channel, lane, locate);
+      finish_directly(sums, first_channel, lane, locate,
+                      [](const Target& target, DirectBits bits, int, int) { put(target, bits); });
     }
+  }
+
+  // Leaves a phase's results in shared memory, `start` pixels after each position's first.
+  template <class Locate>
+  KILN_INLINE void weave(const Sums (&sums)[1], int first_channel, int start, Locate locate) const {
+    const int lane = opaque(lane_index());
+    Out* own = woven() + lane % 4 * 2 * kWovenPitch + lane / 4 * kConfig.woven_phases + start;
+    finish_directly(sums, first_channel, lane, locate,
+                    [&](const Target&, DirectBits bits, int column, int row) {
+                      *reinterpret_cast<DirectBits*>(own + column * kWovenPitch +
+                                                     8 * row * kConfig.woven_phases) = bits;
+                    });
+  }
+
+  // Stores all that was woven. locate(index, start) gives the Spot of one of a position's pixels.
+  template <class Locate>
+  KILN_INLINE void store_woven(int first_channel, Locate locate) const {
+    constexpr int kVector = kConfig.woven_vector, kVectors = kConfig.woven_pixels() / kVector;
+    constexpr int kAcross = kVectors <= 8 ? 8 : kVectors <= 16 ? 16 : 32;
+    const u32 lane = opaque(lane_index());
+    __syncwarp();
+#pragma unroll 1
+    for (u32 pixel = lane % kAcross * kVector; pixel < kVectors * kVector;
+         pixel += kAcross * kVector) {
+      const Target first = target_of(
+          locate(warp_ * kRows + pixel / kConfig.woven_phases, pixel % kConfig.woven_phases),
+          first_channel + lane / kAcross);
+      const Out* from = woven() + lane / kAcross * kWovenPitch + pixel;
+#pragma unroll 4
+      for (int column = 0; column < kColumns; column += 32 / kAcross) {
+        put(after(first, column),
+            *reinterpret_cast<const Bits<kVector * sizeof(Out)>*>(from + column * kWovenPitch));
+      }
+    }
+    __syncwarp();
   }
 
  private:
   static constexpr bool kWholeTiles = kChannels % kColumns == 0;
+  static constexpr int kWovenPitch = kConfig.woven_pitch();
 
   // A position's results, from some channel on.
   struct Target {
@@ -48,6 +86,17 @@ class WarpStore {
     const Out* z;
     int channels;  // none if the position doesn't exist
   };
+
+  template <class Value>
+  static KILN_INLINE void put(const Target& target, const Value& bits) {
+    store_if(target.channels > 0, target.out, bits);
+  }
+
+  KILN_INLINE char* own_memory() const {
+    constexpr int kOffset = kConfig.turn_offset(), kBytes = kConfig.turn_bytes();
+    return shared_memory() + kOffset + warp_ * kBytes;
+  }
+  KILN_INLINE Out* woven() const { return reinterpret_cast<Out*>(own_memory()); }
 
   static KILN_INLINE int afresh(i64 stride) {
     constexpr bool kVaries = Layer::kShape.dest_strides().channel == kRuntime;
@@ -70,8 +119,9 @@ class WarpStore {
   }
 
   // Epilogue::finish() for many vectors. All read z before any is written, so the loads overlap.
-  template <int kVector, int kCount, class TargetOf>
-  KILN_INLINE void finish(Vector<float, kVector> (&values)[kCount], TargetOf target) const {
+  template <int kVector, int kCount, class TargetOf, class Write>
+  KILN_INLINE void finish(Vector<float, kVector> (&values)[kCount], TargetOf target,
+                          Write write) const {
     if (epilogue_.reads_z()) {
       const float beta = epilogue_.beta();
 #pragma unroll
@@ -85,14 +135,15 @@ class WarpStore {
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll
       for (int j = 0; j < kVector; ++j) values[i][j] = epilogue_.activate(values[i][j]);
-      store_if(target(i).channels > 0, target(i).out, narrowed<Out>(values[i]));
+      write(i, narrowed<Out>(values[i]));
     }
   }
 
-  // A vector is neighbouring channels of a pixel, or neighbouring pixels of a channel.
-  template <class Locate>
-  KILN_INLINE void store_directly(const Sums (&sums)[kPhases], int first_channel, int lane,
-                                  Locate locate) const {
+  // A vector is neighbouring channels of a pixel, or neighbouring pixels of a channel. Calls
+  // write(target, bits, column, run), with the column counted from the lane's first.
+  template <class Locate, class Write>
+  KILN_INLINE void finish_directly(const Sums (&sums)[kPhases], int first_channel, int lane,
+                                   Locate locate, Write write) const {
     constexpr Config config = kConfig;
     constexpr int kAlong = kConfig.channel_vector, kPixels = kConfig.run * kPhases;
     constexpr int kRuns = kRows / 8 / kConfig.run;
@@ -122,9 +173,10 @@ class WarpStore {
               terms(sums[pixel % kPhases][row / 2][own / 2 * 4 + row % 2 * 2 + own % 2]);
         }
       }
-      finish(values, [&](int i) {
-        return after(targets[i % kRuns], channel_of(first + i / kRuns * kAlong));
-      });
+      const auto column = [&](int i) { return channel_of(first + i / kRuns * kAlong); };
+      const auto target = [&](int i) { return after(targets[i % kRuns], column(i)); };
+      finish(values, target,
+             [&](int i, DirectBits bits) { write(target(i), bits, column(i), i % kRuns); });
     }
   }
 
@@ -137,9 +189,7 @@ class WarpStore {
     // Long activations stay in a loop.
     constexpr int kTogether =
         Layer::kEpilogue.activation <= Activation::kLeakyRelu ? kPiece / kPerPass : 1;
-    constexpr int kOffset = kConfig.turn_offset(), kBytes = kConfig.turn_bytes();
-    auto* piece =
-        reinterpret_cast<float (*)[kRows + 4]>(shared_memory() + kOffset + warp_ * kBytes);
+    auto* piece = reinterpret_cast<float (*)[kRows + 4]>(own_memory());
     const int row = lane % kAcross * kVector;
     // Eight lanes read together, and short runs are in other banks only four channels apart.
     const int own = kAcross == 4 ? lane / 4 % 2 * 4 + lane / 8 : lane / kAcross;
@@ -170,9 +220,11 @@ class WarpStore {
 #pragma unroll
           for (int j = 0; j < kVector; ++j) values[i][j] = terms(values[i][j]);
         }
-        finish(values, [&](int i) {
+        const auto own_target = [&](int i) {
           return first + pass + i * kPerPass < kColumns ? after(target, column(i)) : Target{};
-        });
+        };
+        finish(values, own_target,
+               [&](int i, Bits<kVector * sizeof(Out)> bits) { put(own_target(i), bits); });
       }
     }
   }
