@@ -73,7 +73,7 @@ class Producers {
   KILN_INLINE void copy_dy(char* to, const TileLines& lines) const {
     constexpr int kBytes = kConfig.dy_vector * sizeof(T), kChunk = kSwizzleBytes / sizeof(T);
     constexpr int kLanes = kSwizzleBytes / kBytes, kGroups = kWarpgroup / kLanes;
-    constexpr bool kWhole = Layer::kShape.k % kConfig.columns == 0;
+    constexpr int kLastColumns = (Layer::kShape.k - 1) % kConfig.columns + 1;
     static_assert(kConfig.columns % kGroups == 0);
     const u32 lane = thread() % kLanes, group = thread() / kLanes;
     const Strides strides = shape_.extents.y_strides;
@@ -84,14 +84,15 @@ class Producers {
       const bool exists = lines.has(index, position);
       const T* from = static_cast<const T*>(params_.y) + first * strides.channel +
                       (exists ? position.template offset<u32>(strides) : 0);
-#pragma unroll 10
+      const int columns_left = exists ? shape_.k - first : 0;
+#pragma unroll
       for (int column = 0; column < kConfig.columns; column += kGroups) {
         const u32 swizzled = lane * kBytes ^ (group + column % 8) % 8 * 16;
-        // A column past the last keeps what it had, and its sums are dropped.
-        if (kWhole || first + column < shape_.k) {
-          copy_async<kBytes>(to + group * kSwizzleBytes + swizzled + column * kSwizzleBytes,
-                             from + column * strides.channel, exists);
-        }
+        copy_async<kBytes>(to + group * kSwizzleBytes + swizzled + column * kSwizzleBytes, from,
+                           column + kGroups <= kLastColumns ? exists : column < columns_left);
+        // Otherwise each copy's offset is worked out ahead of the loops, and spills.
+        from += kGroups * strides.channel;
+        asm volatile("" : "+l"(from));
       }
     }
   }

@@ -81,9 +81,10 @@ bool fit(Config& config, int channels, const Request& request) {
 
 // From the H100's rates for each SM and clock.
 double estimate_us(const Request& request, const Config& config, const Slices& slices) {
-  constexpr double kClocksPerUs = 1600, kStartUs = 2.5;
+  constexpr double kStartUs = 2.5;
   constexpr double kClocksPerProduct = 6.4, kFindingInstructions = 200, kLoadLatency = 1200;
   const Shape& shape = request.shape;
+  const double clocks_per_us = planar::is_packed(shape) ? 1600 : 1400;
   const double ctas = static_cast<double>(count_shares(shape, config)) * slices.count();
   const double on_sm = std::ceil(ctas / request.device.sm_count);
   const double together = std::min<double>(on_sm, config.resident);
@@ -117,7 +118,7 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
                                      (config.staggered ? 1.3 : together);
   const double end = 4.0 * config.rows() * config.columns() / kL2Bytes;
   return kStartUs + slices.estimated_us() +
-         overlapped<2>({on_sm * (tiles * (stage + stalls) + end) / kClocksPerUs,
+         overlapped<2>({on_sm * (tiles * (stage + stalls) + end) / clocks_per_us,
                         request.bytes_moved() / kDramBytesPerUs});
 }
 
