@@ -25,6 +25,11 @@ KILN_INLINE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+template <class T>
+KILN_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
 
 // Every kernel is a dependent launch: it calls this before it touches global memory. Releasing the
 // next kernel only after the wait keeps a chain of them from piling up on the SMs.

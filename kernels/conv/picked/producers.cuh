@@ -90,9 +90,7 @@ class Producers {
         const u32 swizzled = lane * kBytes ^ (group + column % 8) % 8 * 16;
         copy_async<kBytes>(to + group * kSwizzleBytes + swizzled + column * kSwizzleBytes, from,
                            column + kGroups <= kLastColumns ? exists : column < columns_left);
-        // Otherwise each copy's offset is worked out ahead of the loops, and spills.
-        from += kGroups * strides.channel;
-        asm volatile("" : "+l"(from));
+        from = opaque(from + kGroups * strides.channel);
       }
     }
   }

@@ -55,14 +55,23 @@ class PatchLoader {
         // Multiples of a constant stride go in the instructions. Others must not wait in registers.
         const Choose<kRuntimeShapes, u32, i64> stride =
             kRuntimeShapes ? opaque(plane_stride) : plane_stride;
+        const int own = group + round * kGroups;
+        const int planes_due = kEven ? 0 : opaque(kPatch.planes - own);
+        const int planes_valid = is_whole ? 0 : opaque(planes_left - own);
+        const T* starts[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          starts[i] = from + (pieces[i].from + round * kGroups * stride);
+          if constexpr (kAsync) starts[i] = opaque(starts[i]);
+        }
         const auto copy_of = [&](int i) {
           const Piece& piece = pieces[i / kRound];
-          const int plane = (round + i % kRound) * kGroups;
-          const bool due = first + i / kRound * kPatch.lanes < kVectors &&
-                           (kEven || group + plane < kPatch.planes);
-          return Copy{patch + piece.to + plane * kPatch.plane_pitch,
-                      from + (piece.from + plane * stride), due,
-                      piece.valid && (is_whole || group + plane < planes_left)};
+          const int plane = i % kRound * kGroups;
+          const bool due =
+              first + i / kRound * kPatch.lanes < kVectors && (kEven || plane < planes_due);
+          return Copy{patch + piece.to + (round * kGroups + plane) * kPatch.plane_pitch,
+                      starts[i / kRound] + plane * stride, due,
+                      piece.valid && (is_whole || plane < planes_valid)};
         };
         run<kBatch * kRound>(copy_of);
       }
