@@ -137,12 +137,14 @@ TEST(ConvSuite, PlanarFilterGradientSlides) {
   run_suite(cases);
 }
 
-// dy comes in vectors of 4, 8 or 16 bytes, which may run on from one row into the next.
+// dy comes in vectors of 2 to 16 bytes, which may run on from one row into the next.
 TEST(ConvSuite, PickedAtEachAlignment) {
   run_rows("picked",
            "name,    n, c,   k,   input,  filter, stride, pad,     dilation, flip, dtype, "
            "layout, passes\n"
            "odd,     9, 40,  80,  7x9,    3,      1,      1,       1,        0,    tf32, "
+           "channels_first, wgrad\n"
+           "single,  9, 40,  136, 14x14,  3,      2,      1,       1,        0,    f16,  "
            "channels_first, wgrad\n"
            "flat,    5, 72,  48,  12x7,   3,      1,      1,       1,        1,    f16,  "
            "channels_first, wgrad\n"

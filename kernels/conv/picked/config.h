@@ -11,7 +11,8 @@ using hopper::kWarpgroup;
 // Two warpgroups multiply, a third loads x and a fourth dy.
 constexpr int kConsumers = 2;
 constexpr int kThreads = (kConsumers + 2) * kWarpgroup;
-constexpr int kConsumerRegisters = 208, kXRegisters = 56, kDyRegisters = 40;
+constexpr int kXRegisters = 56;
+constexpr int kHeldElements = 32;  // of dy, by each thread, where cp.async can't take them
 
 // Rows are x's channels at each tap that reads a patch, columns are dy's channels, and each stage
 // of the reduction is one tile of positions.
@@ -25,6 +26,11 @@ struct Config {
   int group_steps = 1;  // of the reduction, picked while the group before them runs
   int stages = 3;
 
+  [[nodiscard]] KILN_CONSTEXPR bool holds_dy() const { return dy_vector * element_bytes < 4; }
+  [[nodiscard]] KILN_CONSTEXPR int dy_registers() const { return holds_dy() ? 72 : 40; }
+  [[nodiscard]] KILN_CONSTEXPR int consumer_registers() const {
+    return (512 - kXRegisters - dy_registers()) / kConsumers;
+  }
   [[nodiscard]] KILN_CONSTEXPR int rows() const { return kConsumers * blocks * hopper::kBlockRows; }
   [[nodiscard]] KILN_CONSTEXPR int steps() const {
     return ceil_div(tile.positions() * element_bytes, planar::kStepBytes);

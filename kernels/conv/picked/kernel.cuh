@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
 
   const int warpgroup = warp_index() / 4;
   if (warpgroup < kConsumers) {
-    hopper::claim_registers<kConsumerRegisters>();
+    hopper::claim_registers<Layer::kConfig.consumer_registers()>();
     Consumer<Layer> consumer(params, shape);
     consumer.multiply(stages);
     consumer.store();
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pa
     hopper::release_registers<kXRegisters>();
     Producers<Layer>(params, shape, stages).load_x();
   } else {
-    hopper::release_registers<kDyRegisters>();
+    hopper::release_registers<Layer::kConfig.dy_registers()>();
     Producers<Layer>(params, shape, stages).load_dy();
   }
 }

@@ -16,8 +16,7 @@ using device::picked::Config;
 using device::picked::kConsumers;
 using device::picked::kWarpgroup;
 
-constexpr int kLeastCopyBytes = 4;
-constexpr int kLeastStages = 3, kMostStages = 6;
+constexpr int kLeastStages = 2, kMostStages = 6;
 
 // What fits a consumer's registers. ptxas also wants one product to fit those of the launch.
 struct Arrangement {
@@ -46,12 +45,7 @@ std::string refusal(const Request& request) {
   if (std::string why = planar::refusal(request); !why.empty()) return why;
   if (shape.c < planar::kFewChannels || shape.k < planar::kFewChannels)
     return fmt::format("needs {} channels or more", planar::kFewChannels);
-  if (shape.extents.y_strides.spatial[0] != 1) return "needs dy channels-first";
-  const Request flat = planar::flattened(request);
-  const planar::Tile rows{static_cast<int>(flat.shape.extents.y[0]), 2};
-  if (dy_vector(flat, rows) * request.element_bytes() < kLeastCopyBytes)
-    return fmt::format("needs dy's planes aligned to {} bytes", kLeastCopyBytes);
-  return {};
+  return shape.extents.y_strides.spatial[0] == 1 ? "" : "needs dy channels-first";
 }
 
 i64 count_shares(const Shape& shape, const Config& config) {
@@ -64,11 +58,12 @@ bool fit(Config& config, int channels, const Request& request) {
   const i64 budget = shared_budget(request.device, 1);
   config.x = planar::make_patch(request, request.shape, config.tile, {channels, kWarpgroup, 16});
   if (i64{config.x.rows} * config.x.pitch * config.x.planes > budget) return false;
+  if (config.x.vector * config.element_bytes < 4) return false;  // too little for cp.async
   config.dy_vector = dy_vector(request, config.tile);
   config.group_steps = config.blocks * config.columns <= 256 && config.blocks < 3 ? 2 : 1;
   config.stages = static_cast<int>(
       std::min<i64>(kMostStages, (budget - device::hopper::kBarrierBytes) / config.stage_bytes()));
-  return config.dy_vector * config.element_bytes >= kLeastCopyBytes &&
+  return (!config.holds_dy() || config.blocks * config.columns <= 256) &&
          config.stages >= kLeastStages && config.shared_bytes() <= budget &&
          count_shares(request.shape, config) < 1 << 30;
 }
@@ -93,7 +88,7 @@ double copy_clocks(const Request& request, const Config& config) {
 
 // The products, the picks and the copies share the L1's data path. Fitted to timings on Hopper.
 double estimate_us(const Request& request, const Config& config, const Slices& slices) {
-  constexpr double kClocksPerUs = 1700, kStartUs = 3, kStageClocks = 50, kLeastClocks = 600;
+  constexpr double kClocksPerUs = 1700, kStartUs = 3, kStageClocks = 50, kLatency = 750;
   const Shape& shape = request.shape;
   const double waves = std::ceil(static_cast<double>(count_shares(shape, config)) * slices.count() /
                                  request.device.sm_count);
@@ -104,10 +99,16 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
   const double picks = 64.0 / config.element_bytes;
   const planar::PatchCost x = planar::cost_of(request, config.x, kWarpgroup);
   const double dy_bytes = 1.0 * config.depth() * config.columns * config.element_bytes;
-  const double stage =
-      overlapped<2>({products * config.columns / 2,
-                     products * (config.columns / 4.0 + picks) + copy_clocks(request, config),
-                     (x.bytes + dy_bytes) / kL2Bytes, x.latency, kLeastClocks});
+  const double copies = copy_clocks(request, config);
+  const double dy_rounds =
+      config.holds_dy()
+          ? config.chunks() * ceil_div(config.columns / 2, device::picked::kHeldElements)
+          : 0;
+  // With two stages, one must have landed before the copies of the next can start.
+  const double landing = config.stages == 2 ? copies + kLatency : kLatency;
+  const double stage = overlapped<2>(
+      {products * config.columns / 2, products * (config.columns / 4.0 + picks) + copies,
+       (x.bytes + dy_bytes) / kL2Bytes, dy_rounds * kLatency, landing});
   const double end = 4.0 * config.rows() * config.columns / kL2Bytes;
   return kStartUs + slices.estimated_us() +
          overlapped<2>({waves * (tiles * (stage + kStageClocks) + end) / kClocksPerUs,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "conv/picked/config.h"
+#include "device/guarded.cuh"
 #include "device/hopper/barrier.cuh"
 #include "device/planar/filter_share.cuh"
 
@@ -85,13 +86,37 @@ class Producers {
       const T* from = static_cast<const T*>(params_.y) + first * strides.channel +
                       (exists ? position.template offset<u32>(strides) : 0);
       const int columns_left = exists ? shape_.k - first : 0;
-#pragma unroll
-      for (int column = 0; column < kConfig.columns; column += kGroups) {
+      const auto is_valid = [&](int column) {
+        return column + kGroups <= kLastColumns ? exists : column < columns_left;
+      };
+      const auto place_of = [&](int column) {
         const u32 swizzled = lane * kBytes ^ (group + column % 8) % 8 * 16;
-        copy_async<kBytes>(to + group * kSwizzleBytes + swizzled + column * kSwizzleBytes, from,
-                           column + kGroups <= kLastColumns ? exists : column < columns_left);
-        from = opaque(from + kGroups * strides.channel);
+        return to + opaque(group * kSwizzleBytes + swizzled) + column * kSwizzleBytes;
+      };
+      copy_columns<kBytes, kGroups>(from, is_valid, place_of);
+    }
+  }
+
+  // Every kStep'th column. Single 16-bit elements go through registers.
+  template <int kBytes, int kStep, class IsValid, class PlaceOf>
+  KILN_INLINE void copy_columns(const T* from, IsValid is_valid, PlaceOf place_of) const {
+    constexpr int kCopies = kConfig.columns / kStep;
+    constexpr int kBatch = ceil_div(kCopies, ceil_div(kCopies, +kHeldElements));
+#pragma unroll
+    for (int first = 0; first < kCopies; first += kBatch) {
+      u32 held[kBatch];
+#pragma unroll
+      for (int i = first; i < smaller(first + kBatch, kCopies); ++i) {
+        if constexpr (kBytes == 2) {
+          held[i - first] = load_words_if<2>(is_valid(i * kStep), from)[0];
+        } else {
+          copy_async<kBytes>(place_of(i * kStep), from, is_valid(i * kStep));
+        }
+        from = opaque(from + kStep * shape_.extents.y_strides.channel);
       }
+#pragma unroll
+      for (int i = first; kBytes == 2 && i < smaller(first + kBatch, kCopies); ++i)
+        *reinterpret_cast<unsigned short*>(place_of(i * kStep)) = held[i - first];
     }
   }
 
