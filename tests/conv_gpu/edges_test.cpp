@@ -146,7 +146,7 @@ TEST(ConvSuite, PickedAtEachAlignment) {
            "channels_first, wgrad\n"
            "single,  9, 40,  136, 14x14,  3,      2,      1,       1,        0,    f16,  "
            "channels_first, wgrad\n"
-           "flat,    5, 72,  48,  12x7,   3,      1,      1,       1,        1,    f16,  "
+           "flat,    5, 72,  48,  12x10,  3x4,    1,      1,       1,        1,    f16,  "
            "channels_first, wgrad\n"
            "wide,    2, 32,  200, 9x152,  3,      1,      1,       1,        0,    bf16, "
            "channels_first, wgrad_f32\n"

@@ -85,8 +85,9 @@ std::vector<conv::Candidate> choose(const Case& test, const DeviceInfo& device, 
     if (same == algorithms.end()) same = algorithms.emplace(same);
     same->push_back(candidate);
   }
-  if (algorithms.empty() && only.empty() && !test.trait.empty())
-    throw std::runtime_error(fmt::format("no candidate is {}", test.trait));
+  if (algorithms.empty() && only.empty() && !test.algorithm.empty())
+    throw std::runtime_error(fmt::format("{} has no {} candidate", test.algorithm,
+                                         test.trait.empty() ? "such" : test.trait));
   tools::Dice dice(~test.seed);
   std::vector<conv::Candidate> chosen;
   for (const auto& list : algorithms) {

@@ -322,8 +322,14 @@ TEST(Selection, EachKindOfLayerGetsItsOwnAlgorithm) {
   grouped.window.stride = {1};  // at stride 2, the estimates for narrow and mma are close
   EXPECT_EQ(best(grouped, "h100"), "narrow");
   EXPECT_EQ(best(Layer{.layout = Layout::kChannelsFirst}, "h100"), "planar");
-  EXPECT_EQ(best(Layer{.pass = Pass::kBackwardFilter, .layout = Layout::kChannelsFirst}, "h100"),
-            "planar_wgrad");
+  Layer planes{
+      .pass = Pass::kBackwardFilter, .x = {32, 128, 28, 20}, .layout = Layout::kChannelsFirst};
+  EXPECT_EQ(best(planes, "a100"), "planar_wgrad");
+  planes.window.stride = {2};
+  EXPECT_EQ(best(planes, "h100"), "picked");
+  planes.window.stride = {1};
+  planes.x = {32, 128, 27, 19};
+  EXPECT_EQ(best(planes, "h100"), "turned");
   for (const auto& [taps, algorithm] : {std::pair{3, "depthwise"}, {25, "banded"}}) {
     EXPECT_EQ(best(depthwise_layer(Pass::kForward, Layout::kChannelsLast, {32, 192, 40, 24}, taps),
                    "h100"),

@@ -77,7 +77,7 @@ Slices slices_for(const Request& request, const Config& config, int waves) {
 
 // Clocks of the L1's data path that a stage's copies take. A strip's rows are scattered.
 double copy_clocks(const Request& request, const Config& config) {
-  constexpr double kPerCopy = 4.2 / 32, kPerByte = 1.0 / 64, kPerRow = 0.6;
+  constexpr double kPerCopy = 3.3 / 32, kPerByte = 1.0 / 64, kPerRow = 0.6;
   const double x_rows = 1.0 * config.x.planes * config.x.rows;
   const double dy = 1.0 * config.depth() * config.columns;
   const bool in_strips = request.shape.rank > 1 && count_strips(request.shape, config.tile) > 1;
@@ -96,7 +96,7 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
       static_cast<double>(ceil_div<i64>(count_tiles(shape, config.tile), slices.count()));
 
   const double products = 1.0 * config.steps() * kConsumers * config.blocks;
-  const double picks = 64.0 / config.element_bytes;
+  const double picks = (config.x.planes % 8 == 0 ? 64.0 : 80.0) / config.element_bytes;
   const planar::PatchCost x = planar::cost_of(request, config.x, kWarpgroup);
   const double dy_bytes = 1.0 * config.depth() * config.columns * config.element_bytes;
   const double copies = copy_clocks(request, config);

@@ -84,7 +84,7 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
   constexpr double kStartUs = 2.5;
   constexpr double kClocksPerProduct = 6.4, kFindingInstructions = 200, kLoadLatency = 1200;
   const Shape& shape = request.shape;
-  const double clocks_per_us = planar::is_packed(shape) ? 1600 : 1400;
+  const double clocks_per_us = planar::is_packed(shape) ? 1600 : request.tf32 ? 1250 : 1400;
   const double ctas = static_cast<double>(count_shares(shape, config)) * slices.count();
   const double on_sm = std::ceil(ctas / request.device.sm_count);
   const double together = std::min<double>(on_sm, config.resident);
