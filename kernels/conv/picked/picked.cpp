@@ -166,7 +166,7 @@ std::vector<Variant> variants(const Request& original) {
 
   hopper::Finalists<Choice> finalists;
   for (const auto& [blocks, most_columns] : kArrangements) {
-    for (const int columns : {most_columns, 128, 64}) {
+    for (const int columns : {most_columns, 128, 96, 64}) {
       if (columns > most_columns) continue;
       Config config{.element_bytes = request.element_bytes(),
                     .blocks = blocks,

@@ -60,7 +60,8 @@ bool fit_ring(Config& config, const Shape& shape) {
   i64 positions = shape.extents.batch * shape.extents.y[2];
   for (int axis = 0; axis < 2; ++axis) {
     const i64 pitch = padded_pitch(shape, axis);
-    if ((positions *= pitch) > kMostIndex) return false;
+    positions *= pitch;
+    if (positions > kMostIndex) return false;
     config.pitch[axis] = static_cast<int>(pitch);
   }
   const Shares shares(shape, config);
