@@ -45,7 +45,10 @@ std::string refusal(const Request& request) {
   if (std::string why = planar::refusal(request); !why.empty()) return why;
   if (shape.c < planar::kFewChannels || shape.k < planar::kFewChannels)
     return fmt::format("needs {} channels or more", planar::kFewChannels);
-  return shape.extents.y_strides.spatial[0] == 1 ? "" : "needs dy channels-first";
+  if (shape.extents.y_strides.spatial[0] != 1) return "needs dy channels-first";
+  const device::Extents flat = planar::flattened(request).shape.extents;
+  const int x_vector = planar::row_vector(request, flat.x_strides, flat.x[0], 0, 2);
+  return x_vector * request.element_bytes() < 4 ? "needs the rows of x aligned to 4 bytes" : "";
 }
 
 i64 count_shares(const Shape& shape, const Config& config) {
@@ -68,11 +71,8 @@ bool fit(Config& config, int channels, const Request& request) {
          count_shares(request.shape, config) < 1 << 30;
 }
 
-// Enough to fill the GPU `waves` times.
-Slices slices_for(const Request& request, const Config& config, int waves) {
-  const i64 wanted = i64{waves} * request.device.sm_count / count_shares(request.shape, config);
-  return {request, std::clamp<i64>(wanted, 1, count_tiles(request.shape, config.tile)),
-          Slices::Order::kFilters};
+FilterWork work_of(const Shape& shape, const Config& config) {
+  return {count_shares(shape, config), count_tiles(shape, config.tile)};
 }
 
 // Clocks of the L1's data path that a stage's copies take. A strip's rows are scattered.
@@ -118,7 +118,7 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
 std::optional<Steps> build(Config config, int waves, const Request& original) {
   const Request request = planar::flattened(original);
   if (!fit(config, config.x.channels(), request)) return std::nullopt;
-  const Slices slices = slices_for(request, config, waves);
+  const Slices slices = work_of(request.shape, config).slices(request, waves);
   const Config& c = config;
   const KernelTemplate kernel{
       .name = "picked",
@@ -175,12 +175,10 @@ std::vector<Variant> variants(const Request& original) {
         config.tile = tile;
         for (const int channels : channels_for(shape, config.rows() / inner_taps(shape, tile))) {
           if (!fit(config, channels, request)) continue;
-          int before = 0;
-          for (const int waves : {1, 2, 3}) {
-            const Slices slices = slices_for(request, config, waves);
-            if (std::exchange(before, slices.count()) != slices.count())
-              finalists.offer(estimate_us(request, config, slices), {config, waves});
-          }
+          const FilterWork work = work_of(request.shape, config);
+          for (const int waves : work.waves(request))
+            finalists.offer(estimate_us(request, config, work.slices(request, waves)),
+                            {config, waves});
         }
         finalists.end_arrangement();
       }
@@ -193,7 +191,8 @@ std::vector<Variant> variants(const Request& original) {
     std::string name = fmt::format("{}x{}/c{}/{}/waves{}", c.rows(), c.columns, c.x.channels(),
                                    planar::name_of(c.tile), waves);
     if (std::ranges::find(all, name, &Variant::config) != all.end()) continue;
-    all.push_back({std::move(name), us, slices_for(request, c, waves).workspace(),
+    all.push_back({std::move(name), us,
+                   work_of(request.shape, c).slices(request, waves).workspace(),
                    std::bind_front(build, c, waves)});
   }
   return all;

@@ -43,10 +43,9 @@ i64 count_shares(const Shape& shape, const Config& config) {
 
 // Enough to fill the GPU once.
 Slices slices_for(const Request& request, const Config& config) {
-  const i64 slots = i64{request.device.sm_count} * config.resident;
-  const i64 wanted = std::clamp<i64>(slots / count_shares(request.shape, config), 1,
-                                     count_tiles(request.shape, config.tile));
-  return {request, wanted, Slices::Order::kFilters};
+  const FilterWork work{count_shares(request.shape, config),
+                        count_tiles(request.shape, config.tile)};
+  return work.slices(request, config.resident);
 }
 
 bool can_slide(const Request& request) {

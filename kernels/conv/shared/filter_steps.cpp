@@ -127,6 +127,19 @@ Steps Slices::finish(Step first) const {
           filter_sum_step(sum, config, {.slice_stride = elements_, .slices = count_})};
 }
 
+Slices FilterWork::slices(const Request& request, int waves) const {
+  return {request, std::clamp<i64>(i64{waves} * request.device.sm_count / shares, 1, steps),
+          Slices::Order::kFilters};
+}
+
+std::vector<int> FilterWork::waves(const Request& request) const {
+  std::vector<int> all{1};
+  for (const int more : {2, 3}) {
+    if (slices(request, more).count() > slices(request, all.back()).count()) all.push_back(more);
+  }
+  return all;
+}
+
 std::size_t repacked_filter_bytes(const Request& request) {
   return workspace_for(request.shape.dest_channels() * request.shape.taps() *
                        repacked_pitch(request) * request.element_bytes());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "conv/step.h"
 
@@ -37,6 +38,17 @@ class Slices {
   i64 elements_;
   std::size_t slice_bytes_;
   int count_;
+};
+
+// A filter gradient that is dealt to `shares` CTAs, each with a reduction `steps` long.
+struct FilterWork {
+  i64 shares;
+  i64 steps;
+
+  // In the filter's order, and enough to give each SM `waves` CTAs.
+  [[nodiscard]] Slices slices(const Request& request, int waves) const;
+  // Those worth timing, each with more slices than the one before.
+  [[nodiscard]] std::vector<int> waves(const Request& request) const;
 };
 
 // The workspace that repack_filter() takes.

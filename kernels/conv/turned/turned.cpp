@@ -96,14 +96,11 @@ bool fit(Config& config, const Request& request) {
          count_shares(shape, config) <= kMostIndex;
 }
 
-// Enough to fill the GPU `waves` times.
-Slices slices_for(const Request& request, const Config& config, int waves) {
-  const i64 wanted = i64{waves} * request.device.sm_count / count_shares(request.shape, config);
-  return {request, std::clamp<i64>(wanted, 1, count_stages(request.shape, config)),
-          Slices::Order::kFilters};
+FilterWork work_of(const Shape& shape, const Config& config) {
+  return {count_shares(shape, config), count_stages(shape, config)};
 }
 
-// The products and the loads share the L1's data path. Clocks are fitted to an H100 SXM.
+// The products and the loads share the L1's data path. Fitted to timings on Hopper.
 double estimate_us(const Request& request, const Config& config, const Slices& slices) {
   constexpr double kClocksPerUs = 1600, kStartUs = 3;
   constexpr double kStreamClocks = 330, kLatency = 900, kClocksPerStoredBlock = 500;
@@ -126,7 +123,7 @@ double estimate_us(const Request& request, const Config& config, const Slices& s
 
 std::optional<Steps> build(Config config, int waves, const Request& request) {
   if (!fit(config, request)) return std::nullopt;
-  const Slices slices = slices_for(request, config, waves);
+  const Slices slices = work_of(request.shape, config).slices(request, waves);
   const Config& c = config;
   const KernelTemplate kernel{
       .name = "turned",
@@ -170,12 +167,9 @@ std::vector<Variant> variants(const Request& request) {
   hopper::Finalists<Choice> finalists;
   for (Config config : arrangements(request.shape)) {
     if (!fit(config, request)) continue;
-    int before = 0;
-    for (const int waves : {1, 2, 3}) {
-      const Slices slices = slices_for(request, config, waves);
-      if (std::exchange(before, slices.count()) != slices.count())
-        finalists.offer(estimate_us(request, config, slices), {config, waves});
-    }
+    const FilterWork work = work_of(request.shape, config);
+    for (const int waves : work.waves(request))
+      finalists.offer(estimate_us(request, config, work.slices(request, waves)), {config, waves});
     finalists.end_arrangement();
   }
 
@@ -185,7 +179,7 @@ std::vector<Variant> variants(const Request& request) {
     all.push_back({fmt::format("{}x{}/wg{}{}/waves{}", c.dy_streams() * kBlockRows,
                                c.column_blocks() * kBlockRows, c.consumers,
                                c.shifts ? "/shifted" : "", waves),
-                   us, slices_for(request, c, waves).workspace(),
+                   us, work_of(request.shape, c).slices(request, waves).workspace(),
                    std::bind_front(build, c, waves)});
   }
   return all;
