@@ -25,12 +25,24 @@ struct Variant {
 
 enum class Serves { kSingles, kPairs, kBoth };
 
+// The parts of a request that an algorithm takes. Selection offers it no request with another.
+struct Fuses {
+  bool prologue = true;
+  bool resampling = false;  // padding other than zeros, and upsampling
+  bool channel_norm = false;
+  bool statistics = false;
+};
+
+inline constexpr Fuses kFusesNothing{.prologue = false};
+inline constexpr Fuses kFusesAll{true, true, true, true};
+
 // Both functions are pure. Every algorithm is deterministic.
 struct Algorithm {
   std::string_view name;
   Serves serves = Serves::kSingles;
   bool uses_tensor_cores = false;
   bool takes_any_strides = false;  // see Request::any_strides
+  Fuses fuses;
   // Why it can't serve the request, or nothing.
   std::string (*refusal)(const Request&) = nullptr;
   // Those worth considering, within the request's workspace limit.

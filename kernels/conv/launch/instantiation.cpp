@@ -1,6 +1,7 @@
 #include "conv/launch/instantiation.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -46,13 +47,33 @@ device::Shape compiled_shape(const Request& request) {
   return shape;
 }
 
-std::string expression_member(const std::string& expression) {
+std::string expression_member(std::string_view name, std::string_view type,
+                              std::initializer_list<std::string_view> arguments,
+                              const std::string& expression) {
   if (expression.empty()) return {};
-  return fmt::format(
-      "  static KILN_INLINE Accumulator<Out> expression(Accumulator<Out> v, Accumulator<Out> "
-      "coefficient) {{\n    return "
-      "(\n{}\n    );\n  }}\n",
-      expression);
+  const std::string real = fmt::format("Accumulator<{}> ", type);
+  return fmt::format("  static KILN_INLINE {0}{1}({0}{2}) {{\n    return (\n{3}\n    );\n  }}\n",
+                     real, name, fmt::join(arguments, ", " + real), expression);
+}
+
+// The members that only some layers have. In a pair, the norm and the statistics are the second's.
+std::string optional_members(const Request& request) {
+  std::string text =
+      expression_member("expression", "Out", {"v", "coefficient"}, request.expression);
+  const auto add = [&](std::string_view name, const auto& part) {
+    if (!part) return;
+    text +=
+        fmt::format("  static constexpr {0}Config k{0} = {1};\n", name, initialiser(part->config));
+  };
+  add("Prologue", request.prologue);
+  if (request.prologue) {
+    text += expression_member("prologue_expression", "In", {"x", "a", "b", "coefficient"},
+                              request.prologue->expression);
+  }
+  if (request.second) return text;
+  add("ChannelNorm", request.channel_norm);
+  add("Statistics", request.statistics);
+  return text;
 }
 
 std::string layer(std::string_view name, std::string_view last, const Request& request,
@@ -71,7 +92,7 @@ std::string layer(std::string_view name, std::string_view last, const Request& r
                      element_of(request.out.view.type).device_type,
                      element_of(request.vector_type).device_type,
                      initialiser(compiled_shape(request)), initialiser(request.epilogue), kernel,
-                     config, expression_member(request.expression));
+                     config, optional_members(request));
 }
 
 // Such as "fwd_f16_x8x64x56x56_w64x64x3x3", with N for a size that is read at run time. As the name

@@ -18,6 +18,15 @@ void bind_inputs(Step& step, const Request& request, std::size_t base) {
   bind(request.z, offsetof(Params, z));
   bind(request.bias, offsetof(Params, bias));
   bind(request.scale, offsetof(Params, scale));
+  if (const auto& prologue = request.prologue) {
+    bind(prologue->a, offsetof(Params, a));
+    bind(prologue->b, offsetof(Params, b));
+  }
+  if (const auto& norm = request.channel_norm; norm && !request.second) {
+    bind(norm->normalized.value_or(request.out), offsetof(Params, normalized));
+    bind(norm->weight, offsetof(Params, norm_weight));
+    bind(norm->bias, offsetof(Params, norm_bias));
+  }
   step.scalars.at(request.is_second ? 1 : 0) = base + offsetof(Params, scalars);
 }
 

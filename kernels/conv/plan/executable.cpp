@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <ranges>
 
 #include "conv/problem/overlap.h"
 #include "kiln/error.h"
@@ -13,7 +12,7 @@
 namespace kiln::conv {
 namespace {
 
-constexpr std::size_t kMaxOperands = 12;
+constexpr std::size_t kMaxOperands = 24;
 
 void check_workspace(const Operands& operands, std::size_t needed) {
   const std::size_t given = operands.workspace() ? operands.workspace_size() : 0;
@@ -25,6 +24,11 @@ void check_workspace(const Operands& operands, std::size_t needed) {
 
 DevicePtr aligned_workspace(const Operands& operands) {
   return round_up<device::u64>(operands.workspace().address(), kWorkspaceAlignment);
+}
+
+device::Scalars resolve_epilogue(const Scalars& scalars, const Epilogue& epilogue) {
+  return {scalars.alpha, scalars.beta.value_or(epilogue.residual ? 1 : 0), scalars.gamma,
+          scalars.coefficient.value_or(default_coefficient(epilogue.activation))};
 }
 
 }  // namespace
@@ -45,9 +49,27 @@ DevicePtr required(const Operands& operands, OperandId id, std::string_view name
                           operands.describe()));
 }
 
-device::Scalars resolve(const Scalars& scalars, const Epilogue& epilogue) {
-  return {scalars.alpha, scalars.beta.value_or(epilogue.residual ? 1 : 0), scalars.gamma,
-          scalars.coefficient.value_or(default_coefficient(epilogue.activation))};
+device::Scalars resolve(const Scalars& scalars, const Problem& problem) {
+  device::Scalars resolved = resolve_epilogue(scalars, problem.epilogue);
+  if (const auto& prologue = problem.prologue) {
+    resolved.prologue_coefficient =
+        scalars.prologue_coefficient.value_or(default_coefficient(prologue->activation));
+  }
+  if (const auto& norm = problem.channel_norm) {
+    resolved.norm_coefficient =
+        scalars.norm_coefficient.value_or(default_coefficient(norm->activation));
+  }
+  resolved.epsilon = scalars.epsilon;
+  return resolved;
+}
+
+device::Scalars resolve_second(const ExecuteOptions& options, const Problem& problem) {
+  if (!problem.second) return {};
+  const device::Scalars first = resolve(options.scalars, problem);
+  device::Scalars second = resolve_epilogue(options.second, problem.second->epilogue);
+  second.norm_coefficient = first.norm_coefficient;
+  second.epsilon = first.epsilon;
+  return second;
 }
 
 Executable::Executable(KernelManager& manager, std::string name, Steps steps)
@@ -67,12 +89,21 @@ Executable::Executable(KernelManager& manager, std::string name, Steps steps)
     if (step.output_is_z && step.operands[0].id != kWorkspace)
       prepared.accumulating_views[0].role = Role::kInout;
   }
-  for (const Step& step : std::views::reverse(steps_)) {
+  add_given(true);
+  outputs_ = given_.size();
+  add_given(false);
+}
+
+void Executable::add_given(bool outputs) {
+  for (const Step& step : steps_) {
     for (const Operand& operand : step.operands) {
-      const auto is_same = [&](const Given& given) { return given.operand->id == operand.id; };
-      if (operand.id == kWorkspace || std::ranges::any_of(given_, is_same)) continue;
-      if (operand.id == kW1) residual_ = kZ1;
       const BufferView& view = operand.view;
+      const auto is_same = [&](const Given& given) { return given.operand->id == operand.id; };
+      if (operand.id == kWorkspace || (view.role != Role::kInput) != outputs ||
+          std::ranges::any_of(given_, is_same)) {
+        continue;
+      }
+      if (operand.id == kW1) residual_ = kZ1;
       given_.push_back({&operand, static_cast<std::uint64_t>(
                                       Tensor{view.type, view.shape, view.strides}.span_bytes())});
     }
@@ -94,8 +125,8 @@ bool Executable::check_operands(const Operands& operands) const {
                   fmt::format("the convolution's operand {} is at {:#x}, where no {} can start",
                               view.name, address, to_string(view.type)));
     }
-    // The epilogue reads bias and scale an element at a time.
-    aligned &= address % kVectorBytes == 0 || (view.role == Role::kInput && view.shape.size() == 1);
+    // Bias, scale, coefficients and statistics move an element at a time.
+    aligned &= address % kVectorBytes == 0 || (i > 0 && view.shape.size() <= 2);
     addresses[i] = address;
   }
   check_workspace(operands, workspace_);
@@ -117,11 +148,14 @@ void Executable::check_overlap(const Operands& operands,
                             "residual may, and only as the very same tensor as the output",
                             written.name, address, view.name, addresses[i]));
   };
-  for (std::size_t i = 1; i < given_.size(); ++i) {
-    const BufferView& output = given_[0].operand->view;
-    const bool in_place = given_[i].operand->id == residual_ && addresses[i] == addresses[0] &&
-                          same_layout(given_[i].operand->view, output);
-    if (!in_place) refuse_overlap(i, output, addresses[0], given_[0].bytes);
+  for (std::size_t o = 0; o < outputs_; ++o) {
+    const BufferView& output = given_[o].operand->view;
+    for (std::size_t i = o + 1; i < given_.size(); ++i) {
+      const bool in_place = o == 0 && given_[i].operand->id == residual_ &&
+                            addresses[i] == addresses[0] &&
+                            same_layout(given_[i].operand->view, output);
+      if (!in_place) refuse_overlap(i, output, addresses[o], given_[o].bytes);
+    }
   }
   if (workspace_ == 0) return;
   const BufferView workspace{

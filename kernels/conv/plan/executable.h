@@ -48,13 +48,15 @@ class Executable {
     std::uint64_t bytes;     // from its first element to the end of its last
   };
 
+  void add_given(bool outputs);
   void check_overlap(const Operands& operands, std::span<const std::uint64_t> addresses) const;
 
   std::string name_;
   Steps steps_;
   std::vector<Prepared> prepared_;
-  std::vector<Given> given_;  // the output first
-  OperandId residual_ = kZ;   // that of the last convolution
+  std::vector<Given> given_;  // the main output, the other outputs, and then the inputs
+  std::size_t outputs_ = 0;
+  OperandId residual_ = kZ;  // that of the last convolution
   std::size_t workspace_;
   int cluster_;  // the largest
 };
@@ -63,6 +65,8 @@ class Executable {
 DevicePtr required(const Operands& operands, OperandId id, std::string_view name);
 
 // With the defaults filled in.
-device::Scalars resolve(const Scalars& scalars, const Epilogue& epilogue);
+device::Scalars resolve(const Scalars& scalars, const Problem& problem);
+// The same for a pair's second convolution. The norms' numbers are given with the first one's.
+device::Scalars resolve_second(const ExecuteOptions& options, const Problem& problem);
 
 }  // namespace kiln::conv

@@ -194,7 +194,7 @@ Plan::State::Shared Plan::State::alternative(KernelManager& manager, const Probl
 
 void Plan::State::execute(KernelManager& manager, const Operands& operands,
                           const ExecuteOptions& options, Stream stream) const {
-  const device::Scalars first = resolve(options.scalars, problem_.epilogue);
+  const device::Scalars first = resolve(options.scalars, problem_);
   if (problem_.second && !problem_.epilogue.residual && first.beta != 0) {
     throw Error(ErrorCode::kInvalidArgument,
                 "the first convolution of a pair has no old output, so its beta must be 0 unless "
@@ -214,9 +214,7 @@ void Plan::State::execute(KernelManager& manager, const Operands& operands,
     held = alternative(manager, actual(), {aligned, limit});
     executable = held.get();
   }
-  executable->run(
-      operands, first, stream,
-      problem_.second ? resolve(options.second, problem_.second->epilogue) : device::Scalars{});
+  executable->run(operands, first, stream, resolve_second(options, problem_));
 }
 
 void Plan::State::preload(KernelManager& manager, Stream stream) const {

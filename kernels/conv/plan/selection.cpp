@@ -88,6 +88,15 @@ bool breaks_cluster_limit(const Variant& variant, const Request& request) {
   return limit != 0 && largest_cluster(variant.build(request).value_or(Steps{})) > limit;
 }
 
+std::string parts_refusal(const Fuses& fuses, const Request& request) {
+  if (request.prologue && !fuses.prologue) return "takes no prologue";
+  const bool resamples =
+      request.shape.resamples() || (request.second && request.second->shape.resamples());
+  if (resamples && !fuses.resampling) return "needs zero padding, and no upsampling";
+  if (request.channel_norm && !fuses.channel_norm) return "has no channel norm";
+  return request.statistics && !fuses.statistics ? "gathers no statistics" : "";
+}
+
 // Adds the algorithm's choices, or says why it has none.
 std::string collect(const Algorithm& algorithm, const Request& request,
                     std::vector<Choice>& choices) {
@@ -95,6 +104,7 @@ std::string collect(const Algorithm& algorithm, const Request& request,
     return request.second ? "doesn't fuse pairs" : "serves pairs";
   }
   if (request.any_strides && !algorithm.takes_any_strides) return "depends on the strides";
+  if (std::string why = parts_refusal(algorithm.fuses, request); !why.empty()) return why;
   if (std::string why = algorithm.refusal(request); !why.empty()) return why;
   std::vector<Variant> variants = variants_of(algorithm, request);
   std::erase_if(variants, [&](const Variant& each) { return breaks_cluster_limit(each, request); });

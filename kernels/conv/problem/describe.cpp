@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "kiln/conv/problem.h"
 
 namespace kiln::conv {
@@ -11,9 +13,14 @@ std::string describe(const Tensor& tensor) {
 }
 
 std::string describe(const Window& window) {
-  return fmt::format(" stride={} pad={}:{} dilation={} groups={}{}", to_string(window.stride),
-                     to_string(window.pad_low), to_string(window.pad_high),
-                     to_string(window.dilation), window.groups, window.flip ? " flip" : "");
+  std::string text =
+      fmt::format(" stride={} pad={}:{} dilation={} groups={}{}", to_string(window.stride),
+                  to_string(window.pad_low), to_string(window.pad_high), to_string(window.dilation),
+                  window.groups, window.flip ? " flip" : "");
+  if (window.padding != Padding::kZeros) text += fmt::format(" {}", to_string(window.padding));
+  if (!window.upsample.empty() && std::ranges::max(window.upsample) > 1)
+    text += " upsample=" + to_string(window.upsample);
+  return text;
 }
 
 // Escaped, so that the text stays on one line and can't pass for another field.
@@ -46,6 +53,23 @@ std::string describe(const Epilogue& epilogue, DataType data) {
   return text;
 }
 
+std::string describe(const Prologue& prologue) {
+  return fmt::format(" prologue=({}{}{} {}{})", prologue.a ? "a " : "", prologue.b ? "b " : "",
+                     to_string(prologue.per), to_string(prologue.activation),
+                     prologue.expression.empty() ? "" : "=" + in_quotes(prologue.expression));
+}
+
+std::string describe(const ChannelNorm& norm) {
+  return fmt::format(" channel_norm=({}{}{} {}{})", to_string(norm.norm),
+                     norm.weight ? " weight" : "", norm.bias ? " bias" : "",
+                     to_string(norm.activation), norm.in_place ? " in_place" : "");
+}
+
+std::string describe(const Statistics& statistics) {
+  return fmt::format(" statistics=({} norm_groups={}{})", to_string(statistics.per),
+                     statistics.norm_groups, statistics.affine ? " affine" : "");
+}
+
 }  // namespace
 
 std::string describe(const Problem& problem) {
@@ -60,6 +84,9 @@ std::string describe(const Problem& problem) {
     text += fmt::format(" then w={} y={}{}{}", describe(second->w), describe(second->y),
                         describe(second->window), describe(second->epilogue, second->y.type));
   }
+  if (problem.prologue) text += describe(*problem.prologue);
+  if (problem.channel_norm) text += describe(*problem.channel_norm);
+  if (problem.statistics) text += describe(*problem.statistics);
   return text;
 }
 

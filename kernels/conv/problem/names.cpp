@@ -10,6 +10,10 @@ constexpr std::array<std::string_view, 4> kPassNames = {"fwd", "dgrad", "wgrad",
 constexpr std::array<std::string_view, 10> kActivationNames = {
     "identity", "relu", "clipped_relu", "leaky_relu", "elu",
     "sigmoid",  "tanh", "gelu",         "silu",       "expression"};
+constexpr std::array<std::string_view, 4> kPaddingNames = {"zeros", "reflect", "replicate",
+                                                           "circular"};
+constexpr std::array<std::string_view, 2> kPerNames = {"channel", "image"};
+constexpr std::array<std::string_view, 3> kNormNames = {"rms", "layer", "l2"};
 
 template <class Enum, std::size_t kCount>
 std::optional<Enum> parse(const std::array<std::string_view, kCount>& names,
@@ -26,6 +30,22 @@ std::string_view to_string(Pass pass) { return kPassNames.at(static_cast<std::si
 std::string_view to_string(Activation activation) {
   return kActivationNames.at(static_cast<std::size_t>(activation));
 }
+
+std::string_view to_string(Padding padding) {
+  return kPaddingNames.at(static_cast<std::size_t>(padding));
+}
+
+std::string_view to_string(Per per) { return kPerNames.at(static_cast<std::size_t>(per)); }
+
+std::string_view to_string(Norm norm) { return kNormNames.at(static_cast<std::size_t>(norm)); }
+
+std::optional<Padding> parse_padding(std::string_view name) {
+  return parse<Padding>(kPaddingNames, name);
+}
+
+std::optional<Per> parse_per(std::string_view name) { return parse<Per>(kPerNames, name); }
+
+std::optional<Norm> parse_norm(std::string_view name) { return parse<Norm>(kNormNames, name); }
 
 std::optional<Pass> parse_pass(std::string_view name) { return parse<Pass>(kPassNames, name); }
 

@@ -7,27 +7,13 @@
 #include <cstdlib>
 #include <utility>
 
-#include "kiln/error.h"
+#include "conv/problem/validation.h"
 
 namespace kiln::conv {
 namespace {
 
 // Leaves room to add a few sizes or offsets without checking each sum.
 constexpr std::int64_t kMaxExtent = std::int64_t{1} << 60;
-
-// Named in two parts, so that a valid problem builds no string.
-struct Field {
-  std::string_view prefix;
-  std::string_view name;
-  [[nodiscard]] std::string text() const { return fmt::format("{}{}", prefix, name); }
-};
-
-template <class... Args>
-[[noreturn]] void refuse(Field field, fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(ErrorCode::kInvalidArgument,
-              fmt::format("invalid convolution: {}{}", field.text(),
-                          fmt::format(format, std::forward<Args>(args)...)));
-}
 
 // a * b + c of numbers that aren't negative, or kMaxExtent + 1 for anything larger.
 std::int64_t capped(std::int64_t a, std::int64_t b, std::int64_t c = 0) {
@@ -116,6 +102,8 @@ Window complete_window(Window window, std::size_t rank, std::string_view prefix)
   window.dilation = complete_list(window.dilation, ones, 1, {prefix, "window.dilation"});
   window.pad_low = complete_list(window.pad_low, zeros, 0, {prefix, "window.pad_low"});
   window.pad_high = complete_list(window.pad_high, window.pad_low, 0, {prefix, "window.pad_high"});
+  window.upsample = complete_list(window.upsample, ones, 1, {prefix, "window.upsample"});
+  check_enum(window.padding, Padding::kCircular, {prefix, "window.padding"});
   if (window.groups < 1) {
     refuse({prefix, "window.groups"}, " is {}, but must be at least 1", window.groups);
   }
@@ -137,6 +125,23 @@ Window window_for(const Dims& data, const Dims& w, const Window& window, std::st
   return full;
 }
 
+// The size of x once it is upsampled, of which the padding must be a part.
+std::int64_t unpadded_size(const Dims& x, const Window& full, std::size_t axis,
+                           std::string_view prefix) {
+  const std::int64_t size = capped(x[axis + 2], full.upsample[axis]);
+  if (size > kMaxExtent)
+    refuse({prefix, "window.upsample"}, " is {}: over 2^60 pixels", to_string(full.upsample));
+  const std::int64_t most = full.padding == Padding::kReflect    ? size - 1
+                            : full.padding == Padding::kCircular ? size
+                                                                 : kMaxExtent;
+  if (const std::int64_t pad = std::max(full.pad_low[axis], full.pad_high[axis]); pad > most) {
+    refuse({prefix, "window.padding"},
+           " is {}, which adds at most {} to a size of {}, but spatial axis {} is padded by {}",
+           to_string(full.padding), most, size, axis, pad);
+  }
+  return size;
+}
+
 Dims forward_shape(const Dims& x, const Dims& w, const Window& full, std::string_view prefix) {
   const Field field{prefix, "w"};
   if (capped(w[1], full.groups) != x[1]) {
@@ -146,7 +151,8 @@ Dims forward_shape(const Dims& x, const Dims& w, const Window& full, std::string
   }
   Dims y{x[0], w[0]};
   for (std::size_t axis = 0; axis + 2 < x.size(); ++axis) {
-    const std::int64_t padded = x[axis + 2] + full.pad_low[axis] + full.pad_high[axis];
+    const std::int64_t padded =
+        unpadded_size(x, full, axis, prefix) + full.pad_low[axis] + full.pad_high[axis];
     const std::int64_t reach = capped(w[axis + 2] - 1, full.dilation[axis], 1);
     if (reach > std::min(padded, kMaxExtent)) {
       refuse(field,
@@ -193,14 +199,8 @@ void complete_vector_type(Epilogue& epilogue, DataType data, std::string_view pr
 
 void complete_epilogue(Epilogue& epilogue, const Tensor& output, std::string_view prefix) {
   complete_vector_type(epilogue, output.type, prefix);
-  if (epilogue.activation > Activation::kExpression) {
-    refuse({prefix, "epilogue.activation"}, " is {}, which names no activation",
-           static_cast<int>(epilogue.activation));
-  }
-  if (epilogue.expression.empty() == (epilogue.activation == Activation::kExpression)) {
-    refuse({prefix, "epilogue.expression"}, " is \"{}\", but the activation is {}",
-           epilogue.expression, to_string(epilogue.activation));
-  }
+  check_activation(epilogue.activation, epilogue.expression,
+                   prefix.empty() ? "epilogue." : "second.epilogue.");
   if (!epilogue.residual) return;
   const Field field{prefix, "epilogue.residual"};
   complete_tensor(*epilogue.residual, field);
@@ -285,7 +285,12 @@ Dims transposed_shape(const Dims& y, const Dims& w, const Window& window,
     }
     const std::int64_t reach = capped(w[axis + 2] - 1, full.dilation[axis], 1 + extra[axis]);
     const std::int64_t padded = capped(y[axis + 2] - 1, full.stride[axis], reach);
-    x.push_back(padded > kMaxExtent ? padded : padded - full.pad_low[axis] - full.pad_high[axis]);
+    const std::int64_t size = padded - full.pad_low[axis] - full.pad_high[axis];
+    if (padded <= kMaxExtent && size % full.upsample[axis] != 0) {
+      refuse({"", "window.upsample"}, " is {}, which doesn't divide spatial axis {} of size {}",
+             to_string(full.upsample), axis, size);
+    }
+    x.push_back(padded > kMaxExtent ? padded : size / full.upsample[axis]);
   }
   check_shape(x, {"", "x"}, true);
   return x;
@@ -298,6 +303,7 @@ Problem validated(Problem problem) {
   if (problem.second && problem.pass != Pass::kForward) {
     refuse({"", "second"}, " is set, but the pass is {}, not fwd", to_string(problem.pass));
   }
+  check_passes_of_fusions(problem);
   if (problem.math == MathMode::kAllowTf32 && tf32_is_overridden())
     problem.math = MathMode::kStrict;
   if (problem.pass == Pass::kBackwardBias) {
@@ -324,6 +330,7 @@ Problem validated(Problem problem) {
     check_no_overlap(second->y, {"second.", "y"});
     complete_epilogue(second->epilogue, second->y, "second.");
   }
+  complete_fusions(problem);
   return problem;
 }
 

@@ -17,6 +17,9 @@ static_assert(static_cast<int>(Activation::kExpression) ==
 static_assert(static_cast<int>(Pass::kBackwardBias) ==
               static_cast<int>(device::Pass::kBackwardBias));
 
+static_assert(static_cast<int>(Padding::kCircular) == static_cast<int>(device::Padding::kCircular));
+static_assert(static_cast<int>(Norm::kL2) == static_cast<int>(device::Norm::kL2));
+
 int to_int(std::int64_t value, std::string_view what) {
   constexpr std::int64_t kLimit = 1 << 30;
   if (value > kLimit) {
@@ -59,6 +62,9 @@ device::Shape shape_of(const Problem& problem) {
   shape.k /= shape.groups;
   shape.c = to_int(problem.x.shape[1], "input channel count") / shape.groups;
   shape.flip = window.flip;
+  const auto is_padded = [](const Dims& pads) { return std::ranges::max(pads) > 0; };
+  if (is_padded(window.pad_low) || is_padded(window.pad_high))
+    shape.padding = static_cast<device::Padding>(window.padding);
   shape.w_strides = strides_of(problem.w);
   extents.x_strides = strides_of(problem.x);
   for (int axis = 0; axis < kAxes; ++axis) {
@@ -67,7 +73,8 @@ device::Shape shape_of(const Problem& problem) {
     a = {.filter = to_int(spatial(problem.w.shape, 2, axis, 1), "filter size"),
          .stride = to_int(spatial(window.stride, 0, axis, 1), "stride"),
          .pad = to_int(spatial(window.pad_low, 0, axis, 0), "padding"),
-         .dilation = to_int(spatial(window.dilation, 0, axis, 1), "dilation")};
+         .dilation = to_int(spatial(window.dilation, 0, axis, 1), "dilation"),
+         .upsample = to_int(spatial(window.upsample, 0, axis, 1), "upsampling")};
     if (a.filter == 1) a.dilation = 1;
     to_int(i64{a.filter - 1} * a.dilation, "dilated filter size");
   }
@@ -103,6 +110,56 @@ void assign_operands(Request& request, const Problem& problem) {
   if (epilogue.scale) request.scale = operand(kScale, "scale", vector(request.out.view.shape[1]));
 }
 
+void assign_fusions(Request& request, const Problem& problem) {
+  const Tensor& source = problem.pass == Pass::kBackwardData ? problem.y : problem.x;
+  const Tensor& output = problem.pass == Pass::kBackwardData ? problem.x : problem.y;
+  const auto vector = [&](bool wanted, OperandId id, std::string_view name, const Tensor& tensor,
+                          Role role = Role::kInput) {
+    return wanted ? std::optional(operand(id, name, tensor, role)) : std::nullopt;
+  };
+  const auto reals_for = [&](const Tensor& tensor, Per per) {
+    const std::int64_t channels = tensor.shape[1];
+    if (per == Per::kChannel) return Tensor{request.real_type(), {channels}, {1}};
+    return Tensor{request.real_type(), {tensor.shape[0], channels}, {channels, 1}};
+  };
+  const Tensor weights{request.vector_type, {output.shape[1]}, {1}};
+
+  if (const auto& prologue = problem.prologue) {
+    const Tensor reals = reals_for(source, prologue->per);
+    request.prologue = {{.a = prologue->a,
+                         .b = prologue->b,
+                         .per_image = prologue->per == Per::kImageAndChannel,
+                         .activation = static_cast<device::Activation>(prologue->activation)},
+                        prologue->expression,
+                        vector(prologue->a, kPrologueA, "a", reals),
+                        vector(prologue->b, kPrologueB, "b", reals)};
+  }
+  if (const auto& norm = problem.channel_norm) {
+    request.channel_norm = {
+        {.norm = static_cast<device::Norm>(norm->norm),
+         .weight = norm->weight,
+         .bias = norm->bias,
+         .activation = static_cast<device::Activation>(norm->activation),
+         .in_place = norm->in_place},
+        vector(norm->weight, kChannelNormWeight, "channel_norm_weight", weights),
+        vector(norm->bias, kChannelNormBias, "channel_norm_bias", weights),
+        vector(!norm->in_place, kNormalized, "normalized", output, Role::kOutput)};
+  }
+  if (const auto& statistics = problem.statistics) {
+    const Tensor reals = reals_for(output, statistics->per);
+    const bool normalizes = statistics->norm_groups > 0;
+    request.statistics = {{.per_image = statistics->per == Per::kImageAndChannel,
+                           .norm_groups = static_cast<int>(statistics->norm_groups),
+                           .affine = statistics->affine},
+                          operand(kMean, "mean", reals, Role::kOutput),
+                          operand(kVariance, "variance", reals, Role::kOutput),
+                          vector(statistics->affine, kNormWeight, "norm_weight", weights),
+                          vector(statistics->affine, kNormBias, "norm_bias", weights),
+                          vector(normalizes, kNextA, "next_a", reals, Role::kOutput),
+                          vector(normalizes, kNextB, "next_b", reals, Role::kOutput)};
+  }
+}
+
 Request make_pair_request(Problem first, const DeviceInfo& device) {
   const SecondConvolution next = *std::exchange(first.second, std::nullopt);
   first.y = Tensor::packed(first.y.type, first.y.shape, Layout::kChannelsLast);
@@ -111,7 +168,9 @@ Request make_pair_request(Problem first, const DeviceInfo& device) {
                                  .y = next.y,
                                  .window = next.window,
                                  .epilogue = next.epilogue,
-                                 .math = first.math},
+                                 .math = first.math,
+                                 .channel_norm = std::exchange(first.channel_norm, std::nullopt),
+                                 .statistics = std::exchange(first.statistics, std::nullopt)},
                                 device);
   const auto rename = [](std::optional<Operand>& operand, OperandId id, std::string_view name) {
     if (!operand) return;
@@ -127,6 +186,8 @@ Request make_pair_request(Problem first, const DeviceInfo& device) {
 
   Request pair = make_request(first, device);
   pair.out = second.out;
+  pair.channel_norm = std::exchange(second.channel_norm, std::nullopt);
+  pair.statistics = std::exchange(second.statistics, std::nullopt);
   pair.second = std::make_shared<const Request>(std::move(second));
   return pair;
 }
@@ -136,10 +197,18 @@ Request as_half_of(const Request& pair, Request half) {
   half.runtime_shapes = pair.runtime_shapes;
   half.any_strides = pair.any_strides;
   half.contain_nan = pair.contain_nan;
-  half.workspace_offset = pair.middle_bytes();
-  half.workspace_limit =
-      pair.workspace_limit - std::min(pair.workspace_limit, half.workspace_offset);
+  half.workspace_offset = pair.workspace_offset;
+  half.workspace_limit = pair.workspace_limit;
+  half = half.after_scratch(pair.middle_bytes());
+  if (half.is_second) half.x->offset = pair.workspace_offset;
   return half;
+}
+
+void add_given(std::vector<Operand>& all,
+               std::initializer_list<const std::optional<Operand>*> operands) {
+  for (const auto* each : operands) {
+    if (*each && (*each)->id != kWorkspace) all.push_back(**each);
+  }
 }
 
 double bytes_of(const Operand& operand) {
@@ -150,11 +219,31 @@ double bytes_of(const Operand& operand) {
 }  // namespace
 
 std::vector<Operand> Request::inputs() const {
-  std::vector<Operand> all = second ? second->inputs() : std::vector<Operand>{};
-  for (const auto* input : {&x, &w, &y, &z, &bias, &scale}) {
-    if (*input && (*input)->id != kWorkspace) all.push_back(**input);
+  std::vector<Operand> all;
+  add_given(all, {&x, &w, &y, &z, &bias, &scale});
+  if (prologue) add_given(all, {&prologue->a, &prologue->b});
+  if (second) add_given(all, {&second->w, &second->z, &second->bias, &second->scale});
+  if (channel_norm) add_given(all, {&channel_norm->weight, &channel_norm->bias});
+  if (statistics) add_given(all, {&statistics->weight, &statistics->bias});
+  return all;
+}
+
+std::vector<Operand> Request::outputs() const {
+  std::vector<Operand> all{out};
+  if (channel_norm) add_given(all, {&channel_norm->normalized});
+  if (statistics) {
+    all.insert(all.end(), {statistics->mean, statistics->variance});
+    add_given(all, {&statistics->next_a, &statistics->next_b});
   }
   return all;
+}
+
+Request Request::after_scratch(std::size_t bytes) const {
+  const std::size_t taken = round_up(bytes, kWorkspaceAlignment);
+  Request request = *this;
+  request.workspace_offset += taken;
+  request.workspace_limit -= std::min(taken, workspace_limit);
+  return request;
 }
 
 Operand Request::scratch(std::string_view name, DataType type, const Dims& shape) const {
@@ -169,16 +258,25 @@ std::size_t Request::middle_bytes() const {
 Request Request::first_half() const {
   Request half = as_half_of(*this, *this);
   half.second.reset();
+  half.channel_norm.reset();
+  half.statistics.reset();
   half.out = *second->x;
+  half.out.offset = workspace_offset;
   half.out.view.role = Role::kOutput;
   return half;
 }
 
-Request Request::second_half() const { return as_half_of(*this, *second); }
+Request Request::second_half() const {
+  Request half = as_half_of(*this, *second);
+  half.channel_norm = channel_norm;
+  half.statistics = statistics;
+  return half;
+}
 
 double Request::bytes_moved() const {
   double bytes = second ? second->bytes_moved() - bytes_of(*second->x) : bytes_of(out);
   for (const auto* input : {&w, &y, &z}) bytes += *input ? bytes_of(**input) : 0;
+  if (channel_norm && channel_norm->normalized) bytes += bytes_of(out);
   if (!x) return bytes;
   double read = bytes_of(*x);
   for (const device::Axis& axis : shape.axes)
@@ -202,7 +300,18 @@ Request make_request(const Problem& problem, const DeviceInfo& device) {
                           problem.math == MathMode::kAllowTf32,
                   .device = device};
   assign_operands(request, problem);
+  assign_fusions(request, problem);
   return request;
+}
+
+std::vector<OperandInfo> operands_of(const Problem& problem) {
+  const Request request = make_request(validated(problem), {});
+  std::vector<OperandInfo> all;
+  for (const std::vector<Operand>& operands : {request.outputs(), request.inputs()}) {
+    for (const auto& [id, view, offset] : operands)
+      all.push_back({id, view.name, view.role, {view.type, view.shape, view.strides}});
+  }
+  return all;
 }
 
 device::Strides regular(const device::Strides& given, i64 outer, i64 channels,

@@ -32,6 +32,24 @@ struct Operand {
   std::size_t offset = 0;  // in the workspace
 };
 
+struct ProloguePart {
+  device::PrologueConfig config;
+  std::string expression;
+  std::optional<Operand> a, b;
+};
+
+struct ChannelNormPart {
+  device::ChannelNormConfig config;
+  std::optional<Operand> weight, bias;
+  std::optional<Operand> normalized;  // none if it is in place
+};
+
+struct StatisticsPart {
+  device::StatisticsConfig config;
+  Operand mean, variance;
+  std::optional<Operand> weight, bias, next_a, next_b;
+};
+
 // A convolution or a pair, and all else that an algorithm's choices may depend on.
 struct Request {
   device::Shape shape;
@@ -43,6 +61,12 @@ struct Request {
 
   std::optional<Operand> x, w, y, z, bias, scale;  // what the pass reads
   Operand out;                                     // of a pair: the second's
+
+  std::optional<ProloguePart> prologue;
+  std::optional<ChannelNormPart> channel_norm;  // of `out`, as the statistics are
+  std::optional<StatisticsPart> statistics;
+  // A rewrite has already decided against a pass of its own for the prologue or the resampling.
+  bool keeps_source = false;
 
   // Of a pair. Use second_half(), which has this request's options.
   std::shared_ptr<const Request> second;
@@ -59,6 +83,10 @@ struct Request {
 
   [[nodiscard]] const Element& element() const { return element_of(type); }
   [[nodiscard]] int element_bytes() const { return static_cast<int>(size_of(type)); }
+  // The type of sums, and of the prologue's and the statistics' vectors.
+  [[nodiscard]] DataType real_type() const {
+    return type == DataType::kF64 ? DataType::kF64 : DataType::kF32;
+  }
   [[nodiscard]] bool is_fprop() const {
     return shape.pass == device::Pass::kForward || shape.pass == device::Pass::kBackwardData;
   }
@@ -67,6 +95,10 @@ struct Request {
   [[nodiscard]] double bytes_moved() const;
   // What the caller gives to be read.
   [[nodiscard]] std::vector<Operand> inputs() const;
+  // What the caller gives to be written, `out` first.
+  [[nodiscard]] std::vector<Operand> outputs() const;
+  // The same request, with the first `bytes` of its free workspace taken.
+  [[nodiscard]] Request after_scratch(std::size_t bytes) const;
   // A buffer at the start of the free workspace.
   [[nodiscard]] Operand scratch(std::string_view name, DataType type, const Dims& shape) const;
 

@@ -1,39 +1,18 @@
 #pragma once
 
-#include "device/core/shape.h"
+#include "device/core/fusion.h"
 
 // What every convolution kernel is given. Shared by host and device.
 namespace kiln::device {
-
-// In the order of conv::Activation.
-enum class Activation {
-  kIdentity,
-  kRelu,
-  kClippedRelu,
-  kLeakyRelu,
-  kElu,
-  kSigmoid,
-  kTanh,
-  kGelu,
-  kSilu,
-  kExpression,
-};
-
-struct EpilogueConfig {
-  bool raw = false;  // store the accumulators as they are: partial results, or a copy
-  bool bias = false;
-  bool scale = false;
-  bool residual = false;  // z is a tensor of its own, and so is likely to be read
-  Activation activation = Activation::kIdentity;
-  bool propagate_nan = true;
-  KILN_FIELDS(raw, bias, scale, residual, activation, propagate_nan);
-};
 
 struct Scalars {
   double alpha = 1;
   double beta = 0;
   double gamma = 1;
   double coefficient = 0;
+  double prologue_coefficient = 0;
+  double norm_coefficient = 0;
+  double epsilon = 0;
 };
 
 // A kernel with more to say puts this first in its own params.
@@ -46,6 +25,15 @@ struct Params {
   void* z = nullptr;
   void* bias = nullptr;
   void* scale = nullptr;
+  void* a = nullptr;  // the prologue's
+  void* b = nullptr;
+  void* normalized = nullptr;  // the channel norm's; `out` if it is in place
+  void* norm_weight = nullptr;
+  void* norm_bias = nullptr;
+  // Statistics leave a kernel as Moments, in [slots][channels]. If they are for each image, an
+  // image has `slots` of its own.
+  void* moments = nullptr;
+  i64 slots = 0;
   Extents extents;
   // A reduction cut into slices leaves each one's sums in `out`, this many elements apart.
   i64 slice_stride = 0;

@@ -63,8 +63,11 @@ struct Axis {
   int stride = 1;
   int pad = 0;  // the low side; the high side shows in the size of y
   int dilation = 1;
-  KILN_FIELDS(filter, stride, pad, dilation);
+  int upsample = 1;
+  KILN_FIELDS(filter, stride, pad, dilation, upsample);
 };
+
+enum class Padding { kZeros, kReflect, kReplicate, kCircular };
 
 enum class Pass { kForward, kBackwardData, kBackwardFilter, kBackwardBias };
 
@@ -76,9 +79,16 @@ struct Shape {
   int k = 1;  // channels of y in each group
   Axis axes[kAxes];
   bool flip = false;
+  Padding padding = Padding::kZeros;
   Strides w_strides;
   Extents extents;
-  KILN_FIELDS(pass, rank, groups, c, k, axes, flip, w_strides, extents);
+  KILN_FIELDS(pass, rank, groups, c, k, axes, flip, padding, w_strides, extents);
+
+  // Whether the filter meets some pixel of x in more than one place.
+  [[nodiscard]] KILN_CONSTEXPR bool resamples() const {
+    return padding != Padding::kZeros || axes[0].upsample > 1 || axes[1].upsample > 1 ||
+           axes[2].upsample > 1;
+  }
 
   [[nodiscard]] KILN_CONSTEXPR i64 taps() const {
     return i64{axes[0].filter} * axes[1].filter * axes[2].filter;

@@ -1,17 +1,44 @@
 #pragma once
 
+#include "device/core/activation.cuh"
 #include "device/core/params.h"
 #include "device/core/ptx.cuh"
 
-// What happens to the source (x, or dy in the data gradient) on its way in, for every kernel.
-//
-// A Layer may name a `Transform`, which has
-//
-//   Transform(params, image, channel)   loads the coefficients of that image and channel
-//   Real operator()(Real) const         transforms a value
-//
-// Its results are rounded to the source's type. Padding is applied after it, and so stays zero.
+// What happens to the source (x, or dy in the data gradient) on its way in, for every kernel. The
+// results are rounded to the source's type. Padding is applied afterwards, and so stays zero.
 namespace kiln::device {
+
+// The prologue of one channel of one image, which must exist. A loader that takes many of its
+// pixels keeps one of these in registers.
+template <class Layer>
+class Transform {
+  using In = typename Layer::In;
+  using Real = Accumulator<In>;
+  static constexpr PrologueConfig kConfig = Layer::kPrologue;
+
+ public:
+  Transform() = default;
+  KILN_INLINE Transform(const Params& params, int image, int channel)
+      : coefficient_(static_cast<Real>(params.scalars.prologue_coefficient)) {
+    constexpr i64 kChannels = i64{Layer::kShape.groups} * Layer::kShape.source_channels();
+    const i64 index = (kConfig.per_image ? image * kChannels : 0) + channel;
+    if constexpr (kConfig.a) a_ = static_cast<const Real*>(params.a)[index];
+    if constexpr (kConfig.b) b_ = static_cast<const Real*>(params.b)[index];
+  }
+
+  KILN_INLINE Real operator()(Real x) const {
+    if constexpr (kConfig.activation == Activation::kExpression) {
+      return Layer::prologue_expression(x, a_, b_, coefficient_);
+    } else {
+      return activated<kConfig.activation, In>(kConfig.b ? a_ * x + b_ : a_ * x, coefficient_);
+    }
+  }
+
+ private:
+  Real a_ = 1;
+  Real b_ = 0;
+  Real coefficient_ = 0;
+};
 
 // Where in the source a value comes from. Channels count on through the groups. Padding is whatever
 // a loader fills with zeros, and its image and channel needn't exist.
@@ -25,27 +52,17 @@ struct Origin {
 template <class Layer>
 class Prologue {
  public:
-  static constexpr bool kIsIdentity = !requires { typename Layer::Transform; };
+  static constexpr bool kIsIdentity = !kHasPrologue<Layer>;
 
   Prologue() = default;
   KILN_INLINE explicit Prologue(const Params& params) : params_(&params) {}
-
-  // For a loader that keeps a channel's coefficients in registers while it takes many pixels. The
-  // image and the channel must exist.
-  KILN_INLINE auto transform_of(int image, int channel) const {
-    return typename Layer::Transform(*params_, image, channel);
-  }
-  template <class Transform, class T>
-  static KILN_INLINE T apply(const Transform& transform, T value, bool is_padding) {
-    return is_padding ? T{} : narrow<T>(transform(widen(value)));
-  }
 
   // Of a value that the loader has already made zero if it is padding.
   template <class T>
   KILN_INLINE T operator()(T value, const Origin& origin) const {
     if constexpr (!kIsIdentity) {
       if (!origin.is_padding)
-        return apply(transform_of(origin.image, origin.channel), value, false);
+        return narrow<T>(Transform<Layer>(*params_, origin.image, origin.channel)(widen(value)));
     }
     return value;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/core/activation.cuh"
 #include "device/core/params.h"
 #include "device/core/predicated.cuh"
 #include "device/store/location.cuh"
@@ -123,21 +124,14 @@ class Epilogue {
 
   // Of a value that isn't an output, such as one between a pair.
   KILN_INLINE Real activate(Real v) const {
-    using enum Activation;
     constexpr Activation kKind = kConfig.activation;
     const auto coefficient = static_cast<Real>(params_.scalars.coefficient);
     if constexpr (!kConfig.propagate_nan) v = v == v ? v : 0;
-
-    if constexpr (kKind == kRelu) return rectify(v);
-    if constexpr (kKind == kClippedRelu) return rectify(v) > coefficient ? coefficient : rectify(v);
-    if constexpr (kKind == kLeakyRelu) return v > 0 ? v : coefficient * v;
-    if constexpr (kKind == kElu) return v > 0 ? v : coefficient * expm1(v);
-    if constexpr (kKind == kSigmoid) return 1 / (1 + exp(-v));
-    if constexpr (kKind == kTanh) return tanh(v);
-    if constexpr (kKind == kGelu) return v / 2 * erfc(v * Real(-0.70710678118654752440));
-    if constexpr (kKind == kSilu) return v / (1 + exp(-v));
-    if constexpr (kKind == kExpression) return Layer::expression(v, coefficient);
-    return v;
+    if constexpr (kKind == Activation::kExpression) {
+      return Layer::expression(v, coefficient);
+    } else {
+      return activated<kKind, Out>(v, coefficient);
+    }
   }
 
   // The rest of the formula, for vectors that Terms has been applied to. z_of(i) gives a vector's
@@ -180,17 +174,6 @@ class Epilogue {
 
  private:
   KILN_INLINE Real beta() const { return static_cast<Real>(params_.scalars.beta); }
-
-  // max(v, 0) that keeps a NaN.
-  static KILN_INLINE Real rectify(Real v) {
-#if __CUDA_ARCH__ >= 800
-    if constexpr (kSame<Real, float>) {
-      asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(v));
-      return v;
-    }
-#endif
-    return v < 0 ? 0 : v;
-  }
 
   const Params& params_;
   mutable typename ObserverOf<Layer>::Type observer_;

@@ -84,12 +84,14 @@ Step finishing_step(const Request& request) {
 
 }  // namespace
 
-extern const Rewrite kSwapped{
-    .algorithm = {.name = "swapped", .uses_tensor_cores = true, .refusal = refusal},
-    .parts = as_stem,
-    .scratch_bytes = scratch_bytes,
-    .finish = finishing_step,
-    .finish_work = {KernelKind::kFinishSwapped},
-    .repairs = true};
+extern const Rewrite kSwapped{.algorithm = {.name = "swapped",
+                                            .uses_tensor_cores = true,
+                                            .fuses = kFusesNothing,
+                                            .refusal = refusal},
+                              .parts = as_stem,
+                              .scratch_bytes = scratch_bytes,
+                              .finish = finishing_step,
+                              .finish_work = {KernelKind::kFinishSwapped},
+                              .repairs = true};
 
 }  // namespace kiln::conv

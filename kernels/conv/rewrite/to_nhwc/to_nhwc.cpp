@@ -72,10 +72,9 @@ std::vector<Request> of_copies(const Request& original) {
   Request request = original;
   device::Extents& extents = request.shape.extents;
   if (x.tiles > 0) std::tie(request.x, extents.x_strides) = std::tie(x.operand, x.strides);
+  if (x.tiles > 0) request.prologue.reset();  // the copy has applied it
   if (dy.tiles > 0) std::tie(request.y, extents.y_strides) = std::tie(dy.operand, dy.strides);
-  request.workspace_offset += x.bytes + dy.bytes;
-  request.workspace_limit -= x.bytes + dy.bytes;
-  return {request};
+  return {request.after_scratch(x.bytes + dy.bytes)};
 }
 
 Step copying_step(const Request& original) {

@@ -4,7 +4,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "kiln/conv/fusion.h"
 #include "kiln/operands.h"
 #include "kiln/types.h"
 
@@ -41,6 +43,15 @@ struct KILN_API Tensor {
   bool operator==(const Tensor&) const = default;
 };
 
+// What lies past the edge of x, as in PyTorch's padding_mode.
+enum class Padding : std::uint8_t {
+  kZeros,
+  kReflect,    // a mirror image without the edge itself, so less padding than the size
+  kReplicate,  // the edge, repeated
+  kCircular,   // the far side, so no more padding than the size
+};
+
+// x passes through the prologue, is upsampled, is padded, and then meets the filter.
 // Each list has a value for each spatial axis, or one for all of them, or none for the default.
 struct Window {
   Dims stride;    // 1
@@ -49,20 +60,9 @@ struct Window {
   Dims dilation;  // 1
   std::int64_t groups = 1;
   bool flip = false;  // true convolution, not cross-correlation
+  Padding padding = Padding::kZeros;
+  Dims upsample;  // 1; how often each pixel of x is repeated
   bool operator==(const Window&) const = default;
-};
-
-enum class Activation : std::uint8_t {
-  kIdentity,
-  kRelu,
-  kClippedRelu,  // min(max(v, 0), coefficient); 6 by default
-  kLeakyRelu,    // v > 0 ? v : coefficient * v; 0.01 by default
-  kElu,          // v > 0 ? v : coefficient * (exp(v) - 1); 1 by default
-  kSigmoid,
-  kTanh,
-  kGelu,  // the exact form, with erf
-  kSilu,
-  kExpression,
 };
 
 // out = act(alpha * scale[k] * sum + beta * z + gamma * bias[k]), rounded once, where k is the
@@ -106,15 +106,30 @@ struct Problem {
   Epilogue epilogue;
   MathMode math = MathMode::kStrict;
   std::optional<SecondConvolution> second;
+  std::optional<Prologue> prologue;
+  // These two are of the forward pass's or the data gradient's output; in a pair, of the second's.
+  std::optional<ChannelNorm> channel_norm;
+  std::optional<Statistics> statistics;
   bool operator==(const Problem&) const = default;
 };
 
-// The epilogue's numbers. They are given at each execution, and never cause a compile.
+// They are given at each execution, and never cause a compile.
 struct Scalars {
   double alpha = 1;
   std::optional<double> beta;  // 1 with a residual, else 0
   double gamma = 1;
-  std::optional<double> coefficient;  // see Activation
+  // Of the epilogue's, the prologue's and the channel norm's activation. See Activation.
+  std::optional<double> coefficient;
+  std::optional<double> prologue_coefficient;
+  std::optional<double> norm_coefficient;
+  double epsilon = 1e-5;  // of the channel norm, and of the statistics' norm
+};
+
+struct OperandInfo {
+  OperandId id = 0;
+  std::string_view name;  // as in messages: "x", "dy", "bias", "next_a"
+  Role role = Role::kInput;
+  Tensor tensor;
 };
 
 // The shape of y.
@@ -127,14 +142,16 @@ KILN_API Dims transposed_shape(const Dims& y, const Dims& w, const Window& windo
 // problem is invalid.
 KILN_API Problem validated(Problem problem);
 
+// Every operand that an execution takes, the main output first. Throws as validated() does.
+KILN_API std::vector<OperandInfo> operands_of(const Problem& problem);
+
 // One line that holds every field: equal for equal validated problems, and for no others.
 KILN_API std::string describe(const Problem& problem);
 
-// "fwd", "dgrad", "wgrad", "bgrad"; "identity", "relu", "clipped_relu" and so on.
+// "fwd", "dgrad", "wgrad", "bgrad"; "zeros", "reflect", "replicate", "circular".
 KILN_API std::string_view to_string(Pass pass);
-KILN_API std::string_view to_string(Activation activation);
+KILN_API std::string_view to_string(Padding padding);
 KILN_API std::optional<Pass> parse_pass(std::string_view name);
-KILN_API std::optional<Activation> parse_activation(std::string_view name);
-KILN_API double default_coefficient(Activation activation);
+KILN_API std::optional<Padding> parse_padding(std::string_view name);
 
 }  // namespace kiln::conv

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "device/core/shape.h"
+
+// What a kernel does around its convolution. Shared by host and device, and with the meanings that
+// kiln/conv/fusion.h gives.
+namespace kiln::device {
+
+// In the order of conv::Activation.
+enum class Activation {
+  kIdentity,
+  kRelu,
+  kClippedRelu,
+  kLeakyRelu,
+  kElu,
+  kSigmoid,
+  kTanh,
+  kGelu,
+  kSilu,
+  kExpression,
+};
+
+struct PrologueConfig {
+  bool a = false;
+  bool b = false;
+  bool per_image = false;
+  Activation activation = Activation::kIdentity;
+  KILN_FIELDS(a, b, per_image, activation);
+};
+
+struct EpilogueConfig {
+  bool raw = false;  // store the accumulators as they are: partial results, or a copy
+  bool bias = false;
+  bool scale = false;
+  bool residual = false;  // z is a tensor of its own, and so is likely to be read
+  Activation activation = Activation::kIdentity;
+  bool propagate_nan = true;
+  KILN_FIELDS(raw, bias, scale, residual, activation, propagate_nan);
+};
+
+// In the order of conv::Norm.
+enum class Norm { kRms, kLayer, kL2 };
+
+struct ChannelNormConfig {
+  Norm norm = Norm::kRms;
+  bool weight = false;
+  bool bias = false;
+  Activation activation = Activation::kIdentity;
+  bool in_place = false;
+  KILN_FIELDS(norm, weight, bias, activation, in_place);
+};
+
+struct StatisticsConfig {
+  bool per_image = false;
+  int norm_groups = 0;
+  bool affine = false;
+  KILN_FIELDS(per_image, norm_groups, affine);
+};
+
+// A Layer has each of these members only if its request has that part.
+template <class Layer>
+constexpr bool kHasPrologue = requires { Layer::kPrologue; };
+template <class Layer>
+constexpr bool kHasChannelNorm = requires { Layer::kChannelNorm; };
+template <class Layer>
+constexpr bool kHasStatistics = requires { Layer::kStatistics; };
+
+}  // namespace kiln::device
