@@ -128,6 +128,46 @@ TEST(Table, StatesAnyEpilogueAndPairs) {
   EXPECT_EQ(second.epilogue.activation, conv::Activation::kGelu);
 }
 
+const std::string kFusedHeader =
+    "n,c,k,input,filter,pad,passes,padding_mode,upsample,prologue,prologue_expression,"
+    "channel_norm,statistics,norm_groups\n";
+
+TEST(Table, StatesWhatSurroundsTheConvolution) {
+  const std::vector<Workload> rows =
+      parse_table(kFusedHeader +
+                      "2,8,16,9x7,3,1,fwd,Reflect,1x2,a_b_image_leaky_relu,,,image_affine,4\n"
+                      "2,8,16,9,3,1,dgrad,,,b_expression,x * b,layer_bias_silu_inplace,channel,\n",
+                  "file");
+  const conv::Problem& first = rows.at(0).problem;
+  EXPECT_EQ(first.window.padding, conv::Padding::kReflect);
+  EXPECT_EQ(first.y.shape, (Dims{2, 16, 9, 14}));
+  EXPECT_EQ(first.prologue, (conv::Prologue{true, true, conv::Per::kImageAndChannel,
+                                            conv::Activation::kLeakyRelu}));
+  EXPECT_EQ(first.channel_norm, std::nullopt);
+  EXPECT_EQ(first.statistics, (conv::Statistics{conv::Per::kImageAndChannel, 4, true}));
+  const conv::Problem& second = rows.at(1).problem;
+  EXPECT_EQ(second.prologue, (conv::Prologue{false, true, conv::Per::kChannel,
+                                             conv::Activation::kExpression, "x * b"}));
+  EXPECT_EQ(second.channel_norm,
+            (conv::ChannelNorm{conv::Norm::kLayer, false, true, conv::Activation::kSilu, true}));
+  EXPECT_EQ(second.statistics, conv::Statistics{});
+}
+
+TEST(Table, SaysWhatIsWrongWithAFusion) {
+  const auto row = [](const std::string& cells) { return kFusedHeader + "1,8,16,9,3,1," + cells; };
+  expect_refusals({{row("fwd,mirror"), "column 'padding_mode': expected zeros, reflect"},
+                   {row("fwd,,0"), "window.upsample is 0"},
+                   {row("fwd,,,scale"), "column 'prologue': expected a, b, image"},
+                   {row("fwd,,,image_silu"), "expected a or b beside image"},
+                   {row("fwd,,,relu,x"), "column 'prologue_expression': 'x' has no effect"},
+                   {row("fwd,,,,,weight"), "column 'channel_norm': expected rms, layer or l2"},
+                   {row("fwd,,,,,,yes"), "column 'statistics': expected channel, image"},
+                   {row("fwd,,,,,,,4"), "column 'norm_groups': '4' has no effect"},
+                   {row("fwd,,,,,,image,3"), "must be 0 or divide the 16 output channels"},
+                   {row("fwd+wgrad,,,,,,image"), "statistics is set, but wgrad takes none"}},
+                  parse_table);
+}
+
 TEST(Table, ReadsItAsPeopleSaveIt) {
   const std::string plain = kHeader + kRow;
   std::string capitals = kHeader;
@@ -242,13 +282,14 @@ TEST(Table, RefusesWhatItWouldHaveToIgnore) {
     cases.emplace_back(with(column, "1"), "unknown column '" + column + "'");
   }
   expect_refusals(cases, parse_table);
-  EXPECT_EQ(summary(with("note,flops,id", "a,1,2")), summary(with("k1,filter1", ",")));
+  EXPECT_EQ(summary(with("note,flops,id,sample", "a,1,2,3")), summary(with("k1,filter1", ",")));
 }
 
 TEST(Table, TheShippedTablesLoad) {
   EXPECT_EQ(read_table("tools/bench/workloads/conv.csv").size(), 178);
   EXPECT_EQ(read_table("tools/bench/workloads/awkward.csv").size(), 46);
   EXPECT_EQ(read_table("tools/bench/workloads/pairs.csv").size(), 5);
+  EXPECT_EQ(read_table("tools/bench/workloads/fused.csv").size(), 37);
 }
 
 }  // namespace

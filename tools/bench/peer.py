@@ -22,6 +22,8 @@ DTYPES = {
     "f32": torch.float32,
     "f64": torch.float64,
 }
+# Eager PyTorch is no rival for these: race.py compares whole models with torch.compile.
+FUSIONS = {"prologue", "channel_norm", "statistics", "padding_mode", "upsample"}
 
 
 def configure(*, benchmark: bool, limit: int = 0, deterministic: bool = False) -> str:
@@ -150,6 +152,8 @@ def make_call(workload: Json, device: str = "cuda") -> Call:
 
 
 def time_workload(workload: Json) -> float:
+    if parts := FUSIONS & set(workload).union(*workload["layers"]):
+        raise NotImplementedError(f"no peer is timed for a row with {', '.join(sorted(parts))}")
     torch.backends.cudnn.allow_tf32 = workload["dtype"] == "tf32"
     shape, elements = workload["input"], math.prod(workload["input"])
     for layer in workload["layers"]:

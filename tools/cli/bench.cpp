@@ -17,16 +17,19 @@ using Json = nlohmann::ordered_json;
 // What a peer library needs to run the same layer.
 Json to_json(const conv::Tensor& w, const conv::Window& window, const conv::Epilogue& epilogue) {
   const auto list = [](const Dims& dims) { return std::vector(dims.begin(), dims.end()); };
-  return {{"weight", list(w.shape)},
-          {"stride", list(window.stride)},
-          {"pad_low", list(window.pad_low)},
-          {"pad_high", list(window.pad_high)},
-          {"dilation", list(window.dilation)},
-          {"groups", window.groups},
-          {"bias", epilogue.bias},
-          {"scale", epilogue.scale},
-          {"residual", epilogue.residual.has_value()},
-          {"activation", to_string(epilogue.activation)}};
+  Json json = {{"weight", list(w.shape)},
+               {"stride", list(window.stride)},
+               {"pad_low", list(window.pad_low)},
+               {"pad_high", list(window.pad_high)},
+               {"dilation", list(window.dilation)},
+               {"groups", window.groups},
+               {"bias", epilogue.bias},
+               {"scale", epilogue.scale},
+               {"residual", epilogue.residual.has_value()},
+               {"activation", to_string(epilogue.activation)}};
+  if (window.padding != conv::Padding::kZeros) json["padding_mode"] = to_string(window.padding);
+  if (window.upsample.product() > 1) json["upsample"] = list(window.upsample);
+  return json;
 }
 
 Json to_json(const conv::Problem& problem) {
@@ -35,11 +38,30 @@ Json to_json(const conv::Problem& problem) {
   if (const auto& second = problem.second) {
     layers.push_back(to_json(second->w, second->window, second->epilogue));
   }
-  return {{"pass", to_string(problem.pass)},
-          {"input", std::vector(x.shape.begin(), x.shape.end())},
-          {"dtype", problem.math == conv::MathMode::kAllowTf32 ? "tf32" : to_string(x.type)},
-          {"channels_last", x.strides[1] == 1 && x.shape[1] > 1},
-          {"layers", layers}};
+  Json json = {{"pass", to_string(problem.pass)},
+               {"input", std::vector(x.shape.begin(), x.shape.end())},
+               {"dtype", problem.math == conv::MathMode::kAllowTf32 ? "tf32" : to_string(x.type)},
+               {"channels_last", x.strides[1] == 1 && x.shape[1] > 1},
+               {"layers", layers}};
+  if (const auto& prologue = problem.prologue) {
+    json["prologue"] = {{"a", prologue->a},
+                        {"b", prologue->b},
+                        {"per", to_string(prologue->per)},
+                        {"activation", to_string(prologue->activation)}};
+  }
+  if (const auto& norm = problem.channel_norm) {
+    json["channel_norm"] = {{"norm", to_string(norm->norm)},
+                            {"weight", norm->weight},
+                            {"bias", norm->bias},
+                            {"activation", to_string(norm->activation)},
+                            {"in_place", norm->in_place}};
+  }
+  if (const auto& statistics = problem.statistics) {
+    json["statistics"] = {{"per", to_string(statistics->per)},
+                          {"norm_groups", statistics->norm_groups},
+                          {"affine", statistics->affine}};
+  }
+  return json;
 }
 
 // Prints each row as it comes, so that nothing is lost if the run is cut short.

@@ -37,6 +37,7 @@ std::unique_ptr<Prepared> prepare(const conv::Problem& problem) {
   auto prepared = std::make_unique<Prepared>();
   prepared->data = tools::HostData::generate({problem}, tools::Fill::kGaussian, 1);
   if (problem.epilogue.expression.empty() &&
+      (!problem.prologue || problem.prologue->expression.empty()) &&
       (!problem.second || problem.second->epilogue.expression.empty())) {
     prepared->expectation.emplace(prepared->data, kRowReferenceBudget);
   }
@@ -49,8 +50,12 @@ void add_jobs(std::vector<Job>& jobs, std::size_t item, const conv::Problem& pro
     const conv::SecondConvolution& second = *problem.second;
     conv::Problem half = problem;
     half.second.reset();
+    half.channel_norm.reset();
+    half.statistics.reset();
     jobs.push_back({item, "first", half, options});
     half = {half.pass, half.y, second.w, second.y, second.window, second.epilogue, half.math};
+    half.channel_norm = problem.channel_norm;
+    half.statistics = problem.statistics;
     jobs.push_back({item, "second", half, options});
     std::set<std::string> seen;
     std::size_t fused = 0;

@@ -26,21 +26,42 @@ std::optional<std::int64_t> to_size(std::string_view text) {
   return error == std::errc() && whole && value >= 0 ? std::optional(value) : std::nullopt;
 }
 
-bool take_word(std::string_view& words, std::string_view word) {
-  if (!words.starts_with(word) || (words.size() > word.size() && words[word.size()] != '_')) {
+// Words joined by underscores, some of which have underscores of their own.
+class Words {
+ public:
+  explicit Words(std::string_view text) : rest_(lower_case(text)) {}
+
+  [[nodiscard]] bool empty() const { return rest_.empty(); }
+  [[noreturn]] void refuse_rest(std::string_view expected) const { refuse(rest_, expected); }
+
+  bool take(std::string_view word) {
+    if (!rest_.starts_with(word) || (rest_.size() > word.size() && rest_[word.size()] != '_')) {
+      return false;
+    }
+    rest_.erase(0, word.size() + 1);
+    return true;
+  }
+
+  // Takes the name of any value up to `last`.
+  template <class Enum>
+  bool take_name(Enum& value, Enum last) {
+    for (int i = 0; i <= static_cast<int>(last); ++i) {
+      if (!take(to_string(static_cast<Enum>(i)))) continue;
+      value = static_cast<Enum>(i);
+      return true;
+    }
     return false;
   }
-  words.remove_prefix(std::min(words.size(), word.size() + 1));
-  return true;
-}
 
-bool take_activation(std::string_view& words, conv::Activation& activation) {
-  for (int i = 0; i <= static_cast<int>(conv::Activation::kExpression); ++i) {
-    activation = static_cast<conv::Activation>(i);
-    if (take_word(words, to_string(activation))) return true;
+  // Takes none if there is one already.
+  bool take_activation(conv::Activation& activation) {
+    return activation == conv::Activation::kIdentity &&
+           take_name(activation, conv::Activation::kExpression);
   }
-  return false;
-}
+
+ private:
+  std::string rest_;
+};
 
 }  // namespace
 
@@ -85,6 +106,12 @@ void parse_padding(std::string_view text, conv::Window& window) {
   if (colon != std::string_view::npos) window.pad_high = parse_sizes(text.substr(colon + 1));
 }
 
+conv::Padding parse_padding_mode(std::string_view text) {
+  const std::optional<conv::Padding> padding = conv::parse_padding(lower_case(text));
+  if (!padding) refuse(text, "zeros, reflect, replicate or circular");
+  return *padding;
+}
+
 conv::Layout parse_layout(std::string_view text) {
   const std::string name = lower_case(text);
   if (name == "channels_first" || name == "nchw") return conv::Layout::kChannelsFirst;
@@ -105,25 +132,70 @@ Precision parse_precision(std::string_view text) {
 }
 
 conv::Epilogue parse_epilogue(std::string_view words, const conv::Tensor& output) {
-  const std::string lower = lower_case(words);
   conv::Epilogue epilogue;
-  for (std::string_view rest = lower; !rest.empty();) {
-    if (take_word(rest, "bias")) {
+  for (Words rest(words); !rest.empty();) {
+    if (rest.take("bias")) {
       epilogue.bias = true;
-    } else if (take_word(rest, "scale")) {
+    } else if (rest.take("scale")) {
       epilogue.scale = true;
-    } else if (take_word(rest, "residual")) {
+    } else if (rest.take("residual")) {
       epilogue.residual = output;
-    } else if (take_word(rest, "f32")) {
+    } else if (rest.take("f32")) {
       epilogue.vector_type = DataType::kF32;
-    } else if (take_word(rest, "dropnan")) {
+    } else if (rest.take("dropnan")) {
       epilogue.propagate_nan = false;
-    } else if (epilogue.activation != conv::Activation::kIdentity ||
-               !take_activation(rest, epilogue.activation)) {
-      refuse(rest, "bias, scale, residual, f32, dropnan or one activation, such as relu");
+    } else if (!rest.take_activation(epilogue.activation)) {
+      rest.refuse_rest("bias, scale, residual, f32, dropnan or one activation, such as relu");
     }
   }
   return epilogue;
+}
+
+conv::Prologue parse_prologue(std::string_view words) {
+  conv::Prologue prologue;
+  for (Words rest(words); !rest.empty();) {
+    if (rest.take("a")) {
+      prologue.a = true;
+    } else if (rest.take("b")) {
+      prologue.b = true;
+    } else if (!rest.take_name(prologue.per, conv::Per::kImageAndChannel) &&
+               !rest.take_activation(prologue.activation)) {
+      rest.refuse_rest("a, b, image or one activation, as in a_b_image_silu");
+    }
+  }
+  if (prologue.per != conv::Per::kChannel && !prologue.a && !prologue.b) {
+    refuse(words, "a or b beside image");
+  }
+  return prologue;
+}
+
+conv::ChannelNorm parse_channel_norm(std::string_view words) {
+  conv::ChannelNorm norm;
+  Words rest(words);
+  if (!rest.take_name(norm.norm, conv::Norm::kL2)) {
+    rest.refuse_rest("rms, layer or l2 first, as in rms_weight_silu");
+  }
+  while (!rest.empty()) {
+    if (rest.take("weight")) {
+      norm.weight = true;
+    } else if (rest.take("bias")) {
+      norm.bias = true;
+    } else if (rest.take("inplace")) {
+      norm.in_place = true;
+    } else if (!rest.take_activation(norm.activation)) {
+      rest.refuse_rest("weight, bias, inplace or one activation, such as silu");
+    }
+  }
+  return norm;
+}
+
+conv::Statistics parse_statistics(std::string_view words) {
+  conv::Statistics statistics;
+  Words rest(words);
+  const bool named = rest.take_name(statistics.per, conv::Per::kImageAndChannel);
+  statistics.affine = rest.take("affine");
+  if (!named || !rest.empty()) refuse(words, "channel, image, channel_affine or image_affine");
+  return statistics;
 }
 
 }  // namespace kiln::tools

@@ -16,6 +16,7 @@ std::int64_t parse_size(std::string_view text);
 Dims parse_sizes(std::string_view text);
 // "1", "1x0" or "1x0:1x2", which is low:high.
 void parse_padding(std::string_view text, conv::Window& window);
+conv::Padding parse_padding_mode(std::string_view text);
 conv::Layout parse_layout(std::string_view text);
 
 struct Precision {
@@ -28,5 +29,11 @@ Precision parse_precision(std::string_view text);
 // Words joined by underscores, such as "bias_residual_leaky_relu". The residual, if it is named,
 // is a copy of `output`. The word "f32" sets the vector type.
 conv::Epilogue parse_epilogue(std::string_view words, const conv::Tensor& output);
+// Such as "a_b_image_silu", where "image" says that a and b are for each image and channel.
+conv::Prologue parse_prologue(std::string_view words);
+// Such as "rms_weight_bias_silu_inplace". The norm comes first.
+conv::ChannelNorm parse_channel_norm(std::string_view words);
+// "channel" or "image", which "_affine" may follow.
+conv::Statistics parse_statistics(std::string_view words);
 
 }  // namespace kiln::tools

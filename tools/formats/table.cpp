@@ -62,6 +62,10 @@ class RowReader {
     };
     require(std::ranges::any_of(passes, uses), "expression",
             "no pass has that word, as fwd_expression does");
+    const conv::Problem& first = passes[0].problem;
+    require(first.prologue && !first.prologue->expression.empty(), "prologue_expression",
+            "prologue lacks the word 'expression'");
+    require(first.statistics.has_value(), "norm_groups", "the row has no statistics");
   }
 
   // A comma may part the axes, as on the command line, but spreadsheets also put one in numbers.
@@ -127,7 +131,9 @@ class RowReader {
     conv::Window window{.stride = sizes("stride" + suffix, "1"),
                         .dilation = sizes("dilation" + suffix, "1"),
                         .groups = read("groups" + suffix, "1", parse_size),
-                        .flip = read("flip" + suffix, "0", parse_flag)};
+                        .flip = read("flip" + suffix, "0", parse_flag),
+                        .padding = read("padding_mode" + suffix, "zeros", parse_padding_mode),
+                        .upsample = sizes("upsample" + suffix, "1")};
     read("pad" + suffix, "0",
          [&](std::string_view text) { parse_padding(without_number_comma(text, true), window); });
     if (window.groups == 0 || x.shape[1] % window.groups != 0) {
@@ -161,6 +167,22 @@ class RowReader {
     return result;
   }
 
+  void add_fusions(conv::Problem& problem) const {
+    if (!cell("prologue").empty()) {
+      problem.prologue = read("prologue", "", parse_prologue);
+      if (problem.prologue->activation == conv::Activation::kExpression) {
+        problem.prologue->expression = cell("prologue_expression");
+      }
+    }
+    if (!cell("channel_norm").empty()) {
+      problem.channel_norm = read("channel_norm", "", parse_channel_norm);
+    }
+    if (!cell("statistics").empty()) {
+      problem.statistics = read("statistics", "", parse_statistics);
+      problem.statistics->norm_groups = read("norm_groups", "0", parse_size);
+    }
+  }
+
   [[nodiscard]] conv::Problem problem(std::string_view pass) const {
     const std::size_t split = std::min(pass.find('_'), pass.size());
     const std::optional<conv::Pass> kind = conv::parse_pass(pass.substr(0, split));
@@ -187,6 +209,7 @@ class RowReader {
       result.second->epilogue =
           epilogue("epilogue1", cell("epilogue1"), *kind, result.second->y, "1");
     }
+    add_fusions(result);
     return result;
   }
 

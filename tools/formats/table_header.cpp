@@ -18,13 +18,22 @@ namespace {
 constexpr int kMaxTitleLines = 100;
 
 constexpr auto kColumns = std::to_array<std::string_view>(
-    {"n",       "c",          "k",         "input",       "filter",  "suite",  "name",
-     "stride",  "pad",        "dilation",  "groups",      "dtype",   "layout", "passes",
-     "flip",    "expression", "k1",        "filter1",     "stride1", "pad1",   "dilation1",
-     "groups1", "flip1",      "epilogue1", "expression1", "notes"});
+    {// Required
+     "n", "c", "k", "input", "filter",
+     // Usual
+     "suite", "name", "stride", "pad", "dilation", "groups", "dtype", "layout", "passes",
+     // Rare
+     "flip", "expression", "k1", "filter1", "stride1", "pad1", "dilation1", "groups1", "flip1",
+     "epilogue1", "expression1",
+     // Around the convolution
+     "padding_mode", "upsample", "padding_mode1", "upsample1", "prologue", "prologue_expression",
+     "channel_norm", "statistics", "norm_groups",
+     // Never read
+     "notes"});
 constexpr auto kRequired = std::span(kColumns).first<5>();
 constexpr auto kUsual = std::span(kColumns).first<14>();  // that every table is likely to have
 constexpr auto kRare = std::span(kColumns).subspan<14, 11>();
+constexpr auto kFusions = std::span(kColumns).subspan<25, 9>();
 // Parts of a layer that people give a column, but that the table states in `passes`.
 constexpr auto kEpilogueWords = std::to_array<std::string_view>(
     {"epilogue", "activation", "act", "relu", "bias", "scale", "residual", "transposed"});
@@ -102,7 +111,8 @@ void check_unknown(const std::string& column, const TableCells& table, std::stri
     const bool slip = known.size() > 5 && !suggestion(column, {&known, 1}).empty();
     if (slip || column.starts_with(known) || known == fmt::format("{}1", stem)) refuse(hint);
   }
-  log(LogLevel::kWarn, fmt::format("{}:{}: ignoring column {}", name, line, quote(column)));
+  log(LogLevel::kWarn, fmt::format("{}:{}: ignoring column {}{}", name, line, quote(column),
+                                   suggestion(column, kFusions)));
 }
 
 void read_columns(const CsvRow& header, std::string_view name, TableCells& table) {
