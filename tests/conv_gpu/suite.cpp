@@ -59,13 +59,31 @@ std::string describe(const Case& test) {
   return text;
 }
 
+OperandId source_id(conv::Pass pass) {
+  return pass == conv::Pass::kForward || pass == conv::Pass::kBackwardFilter ? conv::kX : conv::kDy;
+}
+
+bool upsamples(const conv::Problem& problem) {
+  return problem.window.upsample.product() > 1 ||
+         (problem.second && problem.second->window.upsample.product() > 1);
+}
+
+bool same_bits(const tools::Outputs& a, const tools::Outputs& b) {
+  return std::ranges::all_of(a, [&](const auto& entry) {
+    const auto& [id, tensor] = entry;
+    return std::memcmp(tensor.data(), b.at(id).data(), tensor.bytes()) == 0;
+  });
+}
+
 tools::HostData make_data(const Case& test, std::uint64_t seed) {
   tools::HostData data = tools::HostData::generate(test.call, test.fill, seed);
-  tools::HostTensor& input = data.inputs.at(inputs_of(test.call).front().id);
+  tools::HostTensor& input = data.inputs.at(source_id(test.call.problem.pass));
   if (const Dims& shape = input.layout().shape; test.plant_nan && shape.product() > 0) {
     tools::Dice dice(seed);
     const Dims index = conv::unravel(dice.between(0, shape.product() - 1), shape);
-    input.set(index, dice.among({NAN, NAN, INFINITY, -INFINITY}));
+    // Taps of both signs make a NaN of an infinity, unless they are folded into one first.
+    input.set(index,
+              upsamples(test.call.problem) ? NAN : dice.among({NAN, NAN, INFINITY, -INFINITY}));
   }
   if (test.edit) test.edit(data);
   return data;
@@ -131,7 +149,7 @@ std::vector<conv::KernelRef> kernels_of(const Case& test, KernelManager& manager
 struct Trial {
   conv::Candidate candidate;
   std::optional<conv::Plan> plan;
-  std::optional<tools::HostTensor> output;
+  std::optional<tools::Outputs> output;
   std::string failure;
 };
 
@@ -217,13 +235,13 @@ class Runner {
         const auto run_once = [&] {
           device.reset(workspace);
           trial.plan->execute(device.operands(workspace), stream_, options);
-          return device.output();
+          return device.outputs();
         };
         trial.output = run_once();
         trial.failure = device.check_guards(workspace);
         if (workspace > test.options.workspace_limit) trial.failure += "past the workspace limit";
         if (trial.candidate.deterministic && test.fill == tools::Fill::kGaussian &&
-            std::memcmp(run_once().data(), trial.output->data(), trial.output->bytes()) != 0) {
+            !same_bits(run_once(), *trial.output)) {
           trial.failure += "a second run gave other bits";
         }
       });

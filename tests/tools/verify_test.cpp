@@ -110,7 +110,7 @@ TEST(Expectation, AnFftMayBeInexactButNotByMuch) {
     HostTensor y = right_output(data);
     for (std::int64_t i = 0; i < y.layout().shape[2]; ++i)
       y.set({0, 0, i}, y.at({0, 0, i}) + error);
-    return Expectation(data).check(y, Accuracy::kNormwise).ok();
+    return Expectation(data).check(y, {.normwise = true}).ok();
   };
   // The outputs reach about 150.
   EXPECT_TRUE(passes(5e-5));
@@ -122,9 +122,9 @@ TEST(Expectation, AnFftsErrorMustSuitEachWindow) {
   for (std::int64_t i = 0; i < 513; ++i) data.inputs.at(conv::kX).set({0, 0, i}, 0);
   HostTensor y = right_output(data);
   y.set({0, 0, 1}, y.at({0, 0, 1}) + 1e-9);
-  EXPECT_TRUE(Expectation(data).check(y, Accuracy::kNormwise).ok());
+  EXPECT_TRUE(Expectation(data).check(y, {.normwise = true}).ok());
   y.set({0, 0, 0}, 1e-9);
-  EXPECT_FALSE(Expectation(data).check(y, Accuracy::kNormwise).ok());
+  EXPECT_FALSE(Expectation(data).check(y, {.normwise = true}).ok());
 }
 
 TEST(Expectation, KnowsWhenItProvesNothing) {

@@ -149,7 +149,7 @@ void verify(const tools::HostData& data, const tools::DeviceData& device, const 
         fmt::format("the right result {}, so the check proves nothing; try other inputs", vacuous));
   }
   const std::filesystem::path folder = make_mismatch_folder(manager);
-  data.save(folder, output);
+  data.save(folder, device.outputs());
   throw Error(ErrorCode::kKernelFailed,
               fmt::format("{}: {}; the problem and its tensors are in {}", plan.name(),
                           verdict.describe(), folder.string()));

@@ -4,31 +4,37 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
+#include <utility>
 
 #include "kiln/error.h"
+#include "reference/activation.h"
 #include "reference/host_element.h"
+#include "reference/norms.h"
 #include "reference/parallel.h"
 #include "reference/reference_sums.h"
+#include "reference/source.h"
 
 namespace kiln::conv {
 
 // One convolution and its epilogue.
 struct Reference::Stage {
-  Problem problem;  // without `second`
+  Problem problem;  // without `second`, and as it is once x is resampled
   Tensor output;
-  const void* a = nullptr;
+  Source source;
   const void* b = nullptr;
   const void* bias = nullptr;
   const void* scale = nullptr;
   const void* z = nullptr;
   Dims z_strides;
-  double alpha = 1, beta = 0, gamma = 1, coefficient = 0;
+  double alpha = 1, beta = 0, gamma = 1;
+  ActivationFunction activation;
   // Every product is a whole multiple of this. Zero if nothing of the kind is known.
   double unit = 0;
-  // In a pair's second stage: `a`, and how far a kernel's own may be from it. Doubles, for their
-  // alignment only.
-  std::vector<double> middle, middle_error;
+  // Only in the data gradient of a resampled x: for each spatial axis and pixel of dx, the
+  // positions whose gradients it gathers.
+  std::vector<PixelMaps> copies;
+  // What a folded filter's rounding may add to a sum, as a share of the norm of its terms.
+  double folding_error = 0;
   // Only for normwise accuracy: a filter of ones, and the norm of each output channel's own.
   std::vector<float> ones;
   std::vector<double> filter_norms;
@@ -44,13 +50,6 @@ constexpr double kNormwiseError = 1e-5;
 struct OperandIds {
   OperandId w, bias, scale, z;
 };
-
-const void* need(const ReferenceInputs& inputs, OperandId id) {
-  const auto found = inputs.operands.find(id);
-  if (found != inputs.operands.end()) return found->second;
-  throw Error(ErrorCode::kInvalidArgument,
-              fmt::format("the reference needs operand '{}'", static_cast<char>(id)));
-}
 
 void bound_by_norms(Stage& stage) {
   const Problem& problem = stage.problem;
@@ -73,60 +72,81 @@ void bound_by_norms(Stage& stage) {
   }
 }
 
-// All but `a`.
-Stage make_stage(const Problem& problem, const ReferenceInputs& inputs, const Scalars& scalars,
-                 const OperandIds& ids) {
-  const Epilogue& epilogue = problem.epilogue;
-  if (epilogue.activation == Activation::kExpression) {
-    throw Error(ErrorCode::kUnsupported, "the CPU reference can't evaluate a CUDA expression");
+bool uses_tf32(const Problem& problem) {
+  return problem.math == MathMode::kAllowTf32 && problem.y.type == DataType::kF32;
+}
+
+// Independent errors, each at most its bound, add up to no more than this many norms of the bounds.
+double norms_of_independent(double terms) { return std::sqrt(std::min(terms, 25.0)); }
+
+void allow_folding(Stage& stage, const Window& window) {
+  const Tensor& w = stage.problem.w;
+  double taps = 1;  // the most that are added up
+  for (std::size_t axis = 0; axis < window.upsample.size(); ++axis)
+    taps *= static_cast<double>(std::min(window.upsample[axis], w.shape[axis + 2]));
+  // TF32 has as many digits as f16, and may drop the rest.
+  const double step = uses_tf32(stage.problem)    ? 0x1p-10
+                      : w.type == DataType::kF16  ? 0x1p-11
+                      : w.type == DataType::kBF16 ? 0x1p-8
+                                                  : taps * roundoff(w.type);
+  bool exact = stage.unit > 0;
+  for (std::int64_t i = 0; exact && i < w.shape.product(); ++i) {
+    const double tap = load_element(w.type, stage.b, offset_of(unravel(i, w.shape), w.strides));
+    exact = std::abs(tap) * taps * step <= 1;
   }
+  if (!exact && taps > 1) stage.folding_error = step * std::sqrt(taps);
+}
+
+void resample(Stage& stage) {
+  Problem& problem = stage.problem;
+  if (problem.pass == Pass::kBackwardData) {
+    const PixelMaps maps = pixel_maps(problem.x.shape, problem.window);
+    for (std::size_t axis = 0; axis < maps.size(); ++axis) {
+      PixelMaps& copies = stage.copies.emplace_back(problem.x.shape[axis + 2]);
+      for (std::int64_t at = 0; at < std::ssize(maps[axis]); ++at)
+        copies[maps[axis][at]].push_back(at);
+    }
+    problem.x.shape = resampled_shape(problem.x.shape, maps);
+  } else {
+    stage.source = stage.source.resampled(problem.window);
+    problem.x = stage.source.layout();
+  }
+  problem.window = after_resampling(problem.window);
+}
+
+bool reads_x(Pass pass) { return pass == Pass::kForward || pass == Pass::kBackwardFilter; }
+
+// Each value of `source` is a whole multiple of `unit`, if the operands hold integers.
+Stage make_stage(const Problem& problem, Source source, double unit, const ReferenceInputs& inputs,
+                 const Scalars& scalars, const OperandIds& ids) {
+  const Epilogue& epilogue = problem.epilogue;
   Stage stage{.problem = problem,
+              .source = std::move(source),
               .alpha = scalars.alpha,
               .beta = scalars.beta.value_or(epilogue.residual ? 1 : 0),
               .gamma = scalars.gamma,
-              .coefficient = scalars.coefficient.value_or(default_coefficient(epilogue.activation)),
-              .unit = inputs.small_integers ? 1.0 : 0.0};
+              .activation = ActivationFunction::of(epilogue.activation, scalars.coefficient),
+              .unit = inputs.small_integers ? unit : 0};
   stage.problem.second.reset();
   stage.output = output_of(stage.problem);
+  (reads_x(problem.pass) ? stage.problem.x : stage.problem.y) = stage.source.layout();
   if (problem.pass != Pass::kBackwardBias) {
-    stage.b = need(inputs, problem.pass == Pass::kBackwardFilter ? kDy : ids.w);
-    if (inputs.accuracy == Accuracy::kNormwise) bound_by_norms(stage);
+    stage.b = inputs.need(problem.pass == Pass::kBackwardFilter ? kDy : ids.w);
+    if (inputs.accuracy.normwise) bound_by_norms(stage);
+    if (inputs.accuracy.folded_filter && problem.pass != Pass::kBackwardFilter)
+      allow_folding(stage, problem.window);
+    if (resamples(problem.window)) resample(stage);
   }
-  if (epilogue.bias) stage.bias = need(inputs, ids.bias);
-  if (epilogue.scale) stage.scale = need(inputs, ids.scale);
+  if (epilogue.bias) stage.bias = inputs.need(ids.bias);
+  if (epilogue.scale) stage.scale = inputs.need(ids.scale);
   if (stage.beta != 0) {
-    stage.z = need(inputs, epilogue.residual ? ids.z : output_id(problem.pass));
+    stage.z = inputs.need(epilogue.residual ? ids.z : output_id(problem.pass));
     stage.z_strides = epilogue.residual.value_or(stage.output).strides;
   }
   return stage;
 }
 
-double activate(const Epilogue& epilogue, double v, double coefficient) {
-  if (std::isnan(v)) {
-    if (epilogue.propagate_nan) return v;
-    v = 0;
-  }
-  switch (epilogue.activation) {
-    case Activation::kRelu: return std::max(v, 0.0);
-    case Activation::kClippedRelu: return std::min(std::max(v, 0.0), coefficient);
-    case Activation::kLeakyRelu: return v > 0 ? v : coefficient * v;
-    case Activation::kElu: return v > 0 ? v : coefficient * std::expm1(v);
-    case Activation::kSigmoid: return 1 / (1 + std::exp(-v));
-    case Activation::kTanh: return std::tanh(v);
-    case Activation::kGelu: return v / 2 * std::erfc(-v / std::numbers::sqrt2);
-    case Activation::kSilu: return v / (1 + std::exp(-v));
-    default: return v;
-  }
-}
-
-bool uses_tf32(const Problem& problem) {
-  return problem.math == MathMode::kAllowTf32 && problem.y.type == DataType::kF32;
-}
-
-// The relative error of one operation: of float, or of double on both sides of the comparison.
-double roundoff(const Stage& stage) {
-  return stage.problem.y.type == DataType::kF64 ? 0x1p-52 : 0x1p-24;
-}
+double roundoff(const Stage& stage) { return roundoff(stage.problem.y.type); }
 
 // Each addition errs by a roundoff of its partial sum, in any order. Partial sums stay near the
 // terms' norm where signs are mixed, and below the total where they aren't. TF32 drops up to
@@ -140,12 +160,8 @@ double sum_error(const Stage& stage, const ReferenceSum& sum) {
 
 // Whether the epilogue rounds nowhere, given terms whose sizes add up to `magnitude`.
 bool epilogue_is_exact(const Stage& stage, double magnitude) {
-  const Activation activation = stage.problem.epilogue.activation;
-  const auto in_quarters = [](double value) { return value * 4 == std::floor(value * 4); };
-  return activation <= Activation::kLeakyRelu && in_quarters(stage.alpha) &&
-         in_quarters(stage.beta) && in_quarters(stage.gamma) &&
-         (activation <= Activation::kRelu || in_quarters(stage.coefficient)) &&
-         magnitude * 16 < stage.unit / roundoff(stage);
+  return stage.activation.is_exact() && in_quarters(stage.alpha) && in_quarters(stage.beta) &&
+         in_quarters(stage.gamma) && magnitude * 16 < stage.unit / roundoff(stage);
 }
 
 ReferenceValue finish(const Stage& stage, const Dims& index, const ReferenceSum& sum,
@@ -160,21 +176,48 @@ ReferenceValue finish(const Stage& stage, const Dims& index, const ReferenceSum&
                                    : stage.beta * load_element(stage.output.type, stage.z,
                                                                offset_of(index, stage.z_strides));
   const double v = gain * sum.value + z + bias;
-  ReferenceValue result{.value = activate(epilogue, v, stage.coefficient)};
+  ReferenceValue result{.value =
+                            stage.activation(std::isnan(v) && !epilogue.propagate_nan ? 0 : v)};
   if (!std::isfinite(v)) return result;
 
-  const bool sloped =
-      epilogue.activation == Activation::kLeakyRelu || epilogue.activation == Activation::kElu;
-  const bool smooth = epilogue.activation > Activation::kLeakyRelu;
-  // The steepest that the activation gets; GELU reaches 1.13.
-  const double slope = std::max(smooth ? 1.13 : 1.0, sloped ? std::abs(stage.coefficient) : 0.0);
+  const double slope = stage.activation.slope();
   const double magnitude = slope * (std::abs(gain * sum.value) + std::abs(z) + std::abs(bias));
   result.norm = slope * std::abs(gain) * std::sqrt(sum.squares);
   result.error = slope * std::abs(gain) * error;
   if (!epilogue_is_exact(stage, magnitude)) result.error += 8 * roundoff(stage) * magnitude;
-  // The GPU's exponential and error functions are good to a few units in the last place.
-  if (smooth) result.error += 16 * roundoff(stage) * slope * (1 + std::abs(v));
+  result.error += stage.activation.function_error(v, stage.problem.y.type);
   return result;
+}
+
+// The outputs of the resampled problem that add up to output `index`.
+std::vector<Dims> pieces_of(const Stage& stage, const Dims& index) {
+  std::vector<Dims> pieces{index};
+  for (std::size_t axis = 0; axis < stage.copies.size(); ++axis) {
+    for (Dims piece : std::exchange(pieces, {})) {
+      for (const std::int64_t position : stage.copies[axis][index[axis + 2]]) {
+        piece[axis + 2] = position;
+        pieces.push_back(piece);
+      }
+    }
+  }
+  return pieces;
+}
+
+std::vector<ReferenceSum> sums_of(const Stage& stage, const void* a, const void* b,
+                                  std::span<const Dims> indices) {
+  std::vector<ReferenceSum> sums(indices.size());
+  if (stage.copies.empty()) {
+    reference_sums(stage.problem, a, b, indices, sums);
+    return sums;
+  }
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    const std::vector<Dims> pieces = pieces_of(stage, indices[i]);
+    std::vector<ReferenceSum> parts(pieces.size());
+    reference_sums(stage.problem, a, b, pieces, parts);
+    for (const auto& [value, squares, terms] : parts)
+      sums[i] = {sums[i].value + value, sums[i].squares + squares, sums[i].terms + terms};
+  }
+  return sums;
 }
 
 // Calls `take(position, index, value)` for `count` outputs, from several threads.
@@ -185,21 +228,18 @@ void evaluate(const Stage& stage, std::int64_t count, IndexAt index_at, Take tak
     for (std::int64_t position = begin; position < end; ++position) {
       indices.push_back(index_at(position));
     }
-    std::vector<ReferenceSum> sums(indices.size());
-    std::vector<ReferenceSum> doubts(indices.size());
-    reference_sums(stage.problem, stage.a, stage.b, indices, sums);
-    if (!stage.middle_error.empty()) {
-      reference_sums(stage.problem, stage.middle_error.data(), stage.b, indices, doubts);
-    }
-    std::vector<ReferenceSum> windows(stage.ones.empty() ? 0 : indices.size());
-    if (!windows.empty())
-      reference_sums(stage.problem, stage.a, stage.ones.data(), indices, windows);
+    const Source& source = stage.source;
+    const std::vector<ReferenceSum> sums = sums_of(stage, source.values(), stage.b, indices);
+    std::vector<ReferenceSum> doubts(indices.size()), windows;
+    if (source.spreads() != nullptr) doubts = sums_of(stage, source.spreads(), stage.b, indices);
+    if (!stage.ones.empty()) windows = sums_of(stage, source.values(), stage.ones.data(), indices);
     for (std::size_t i = 0; i < indices.size(); ++i) {
       const double own = windows.empty() ? sum_error(stage, sums[i])
                                          : kNormwiseError * std::sqrt(windows[i].squares) *
                                                stage.filter_norms[indices[i][1]];
-      // The middle tensor's errors are independent, and each is at most its bound.
-      const double inherited = std::sqrt(std::min(doubts[i].terms, 25.0) * doubts[i].squares);
+      const double inherited =
+          norms_of_independent(sums[i].terms) *
+          (std::sqrt(doubts[i].squares) + stage.folding_error * std::sqrt(sums[i].squares));
       take(begin + static_cast<std::int64_t>(i), indices[i],
            finish(stage, indices[i], sums[i], own + inherited));
     }
@@ -212,41 +252,52 @@ void evaluate_all(const Stage& stage, Take take) {
   evaluate(stage, shape.product(), [&](std::int64_t at) { return unravel(at, shape); }, take);
 }
 
+Stage first_stage(const Problem& problem, const ReferenceInputs& inputs) {
+  Source source = reads_x(problem.pass) ? Source(problem.x, inputs.need(kX))
+                                        : Source(problem.y, inputs.need(kDy));
+  double unit = 1;
+  if (problem.prologue) {
+    source = source.after_prologue(*problem.prologue, inputs);
+    unit = source.settle(uses_tf32(problem));
+  }
+  return make_stage(problem, std::move(source), unit, inputs, inputs.scalars,
+                    {kW, kBias, kScale, kZ});
+}
+
 Stage second_stage(const Stage& first, const SecondConvolution& second,
                    const ReferenceInputs& inputs) {
-  const DataType type = first.output.type;
-  const Tensor middle = Tensor::packed(type, first.output.shape, Layout::kChannelsLast);
-  Stage stage = make_stage({.x = middle,
-                            .w = second.w,
-                            .y = second.y,
-                            .window = second.window,
-                            .epilogue = second.epilogue,
-                            .math = first.problem.math},
-                           inputs, inputs.second, {kW1, kBias1, kScale1, kZ1});
-  stage.middle.resize(middle.span_bytes() / sizeof(double) + 1);
-  stage.middle_error.resize(stage.middle.size());
+  Source middle(first.output.type, first.output.shape);
   evaluate_all(first, [&](std::int64_t, const Dims& index, const ReferenceValue& v) {
-    const std::int64_t offset = offset_of(index, middle.strides);
-    const double spread = round_to(type, v.value + v.error) - round_to(type, v.value - v.error);
-    store_element(type, stage.middle.data(), offset, v.value);
-    store_element(type, stage.middle_error.data(), offset, std::isfinite(spread) ? spread : 0);
+    middle.set(offset_of(index, middle.layout().strides), v);
   });
-  stage.a = stage.middle.data();
+  const double unit = middle.settle(uses_tf32(first.problem));
+  const Problem problem{.x = middle.layout(),
+                        .w = second.w,
+                        .y = second.y,
+                        .window = second.window,
+                        .epilogue = second.epilogue,
+                        .math = first.problem.math};
+  return make_stage(problem, std::move(middle), unit, inputs, inputs.second,
+                    {kW1, kBias1, kScale1, kZ1});
+}
 
-  bool certain = true;
-  for (std::int64_t i = 0; i < middle.shape.product(); ++i) {
-    const double value = load_element(type, stage.a, i);
-    certain = certain && load_element(type, stage.middle_error.data(), i) == 0;
-    if (value != std::floor(value)) stage.unit = std::min(stage.unit, 0x1p-4);
-    if (value * 16 != std::floor(value * 16)) stage.unit = 0;
-    if (uses_tf32(stage.problem) && round_to(DataType::kF16, value) != value) stage.unit = 0;
-  }
-  if (certain) {
-    stage.middle_error = {};
-  } else {
-    stage.unit = 0;
-  }
-  return stage;
+// All the channels of each of `pixels` in turn, normalised.
+std::vector<ReferenceValue> normalized_pixels(const Stage& stage, const ReferenceChannelNorm& norm,
+                                              std::span<const Dims> pixels) {
+  const std::int64_t channels = stage.output.shape[1];
+  std::vector<ReferenceValue> values(pixels.size() * channels);
+  evaluate(
+      stage, std::ssize(values),
+      [&](std::int64_t at) {
+        Dims index = pixels[at / channels];
+        index[1] = at % channels;
+        return index;
+      },
+      [&](std::int64_t at, const Dims&, const ReferenceValue& value) { values[at] = value; });
+  parallel_for(std::ssize(pixels), kBatch, [&](std::int64_t at, std::int64_t end) {
+    for (; at < end; ++at) norm.apply(std::span(values).subspan(at * channels, channels));
+  });
+  return values;
 }
 
 }  // namespace
@@ -279,29 +330,62 @@ std::int64_t offset_of(const Dims& index, const Dims& strides) {
   return offset;
 }
 
+Dims pixels_of(Dims shape) {
+  shape[1] = 1;
+  return shape;
+}
+
+const void* ReferenceInputs::need(OperandId id) const {
+  const auto found = operands.find(id);
+  if (found != operands.end()) return found->second;
+  throw Error(ErrorCode::kInvalidArgument,
+              fmt::format("the reference needs operand '{}'", static_cast<char>(id)));
+}
+
 Reference::Reference(const Problem& problem, const ReferenceInputs& inputs) {
   const Problem full = validated(problem);
   if (full.second && !full.epilogue.residual && inputs.scalars.beta.value_or(0) != 0) {
     throw Error(ErrorCode::kInvalidArgument,
                 "the first convolution of a pair has no old output for beta to scale");
   }
-  Stage first = make_stage(full, inputs, inputs.scalars, {kW, kBias, kScale, kZ});
-  first.a =
-      need(inputs, full.pass == Pass::kForward || full.pass == Pass::kBackwardFilter ? kX : kDy);
+  Stage first = first_stage(full, inputs);
   stage_ = std::make_shared<Stage>(full.second ? second_stage(first, *full.second, inputs)
                                                : std::move(first));
+  if (full.channel_norm && full.channel_norm->in_place)
+    norm_ = std::make_shared<ReferenceChannelNorm>(full, inputs);
 }
 
 std::vector<ReferenceValue> Reference::at(std::span<const Dims> indices) const {
   std::vector<ReferenceValue> values(indices.size());
-  evaluate(
-      *stage_, std::ssize(indices), [&](std::int64_t at) { return indices[at]; },
-      [&](std::int64_t at, const Dims&, const ReferenceValue& value) { values[at] = value; });
+  if (!norm_) {
+    evaluate(
+        *stage_, std::ssize(indices), [&](std::int64_t at) { return indices[at]; },
+        [&](std::int64_t at, const Dims&, const ReferenceValue& value) { values[at] = value; });
+    return values;
+  }
+  const Tensor& output = stage_->output;
+  const auto key_of = [&](const Dims& index) {
+    return offset_of(index, output.strides) - index[1] * output.strides[1];
+  };
+  std::map<std::int64_t, std::size_t> places;
+  std::vector<Dims> pixels;
+  for (const Dims& index : indices) {
+    if (places.emplace(key_of(index), pixels.size()).second) pixels.push_back(index);
+  }
+  const std::vector<ReferenceValue> whole = normalized_pixels(*stage_, *norm_, pixels);
+  for (std::size_t i = 0; i < indices.size(); ++i)
+    values[i] = whole[places.at(key_of(indices[i])) * output.shape[1] + indices[i][1]];
   return values;
 }
 
 std::vector<ReferenceValue> Reference::all() const {
-  std::vector<ReferenceValue> values(stage_->output.shape.product());
+  const Dims& shape = stage_->output.shape;
+  std::vector<ReferenceValue> values(shape.product());
+  if (norm_) {
+    std::vector<Dims> indices(values.size());
+    for (std::int64_t i = 0; i < shape.product(); ++i) indices[i] = unravel(i, shape);
+    return at(indices);
+  }
   evaluate_all(*stage_,
                [&](std::int64_t at, const Dims&, const ReferenceValue& v) { values[at] = v; });
   return values;
@@ -312,6 +396,7 @@ void Reference::write(void* output) const {
   evaluate_all(*stage_, [&](std::int64_t, const Dims& index, const ReferenceValue& v) {
     store_element(tensor.type, output, offset_of(index, tensor.strides), v.value);
   });
+  if (norm_) norm_->write(tensor, output, output);
 }
 
 }  // namespace kiln::conv

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <map>
 #include <memory>
 #include <span>
@@ -18,9 +19,17 @@ OperandId output_id(Pass pass);
 Dims unravel(std::int64_t position, const Dims& shape);
 std::int64_t offset_of(const Dims& index, const Dims& strides);
 
-enum class Accuracy {
-  kElementwise,  // each output's error is bounded by its own terms
-  kNormwise,     // by the norms of its window and its filter, as in `fft`, and is never exact
+// The shape with one channel.
+Dims pixels_of(Dims shape);
+
+// The errors that some algorithms are allowed. By default, each output's is bounded by its terms.
+struct Accuracy {
+  // By the norms of its window and its filter, and never exact. This holds only for the
+  // convolutions that `fft` could run.
+  bool normwise = false;
+  // The taps that meet one pixel of an upsampled x are added up, and rounded to the filter's type.
+  bool folded_filter = false;
+  bool operator==(const Accuracy&) const = default;
 };
 
 struct ReferenceInputs {
@@ -31,8 +40,10 @@ struct ReferenceInputs {
   Scalars second;
   // Every operand holds integers of at most 8 bits, so that a result may be due exactly.
   bool small_integers = false;
-  // For the convolutions that `fft` could run. Others are always elementwise.
-  Accuracy accuracy = Accuracy::kElementwise;
+  Accuracy accuracy;
+
+  // Throws if the operand is missing.
+  [[nodiscard]] const void* need(OperandId id) const;
 };
 
 struct ReferenceValue {
@@ -43,13 +54,21 @@ struct ReferenceValue {
   double norm = 0;
 };
 
+// Stands for a NaN or an infinity, where the order of a sum decides which.
+inline constexpr ReferenceValue kNotFinite{.value = HUGE_VAL, .error = HUGE_VAL};
+
+class ReferenceChannelNorm;
+
+// The main output. See norms.h for the others.
 class Reference {
  public:
-  // The operands must outlive it. For a pair, this computes the whole tensor in between.
-  // Activation::kExpression is refused, since only the GPU can evaluate it.
+  // The operands must outlive it. This computes the whole of a prologue's result, of a resampled
+  // x, and of the tensor in between a pair. Activation::kExpression is refused, since only the GPU
+  // can evaluate it.
   Reference(const Problem& problem, const ReferenceInputs& inputs);
 
-  // Both use all cores. `all` is in the order of unravel().
+  // Both use all cores. `all` is in the order of unravel(). With a channel norm in place, `at`
+  // computes all the channels of each pixel that it is asked about.
   [[nodiscard]] std::vector<ReferenceValue> at(std::span<const Dims> indices) const;
   [[nodiscard]] std::vector<ReferenceValue> all() const;
   // Rounds every output into host memory with the strides of output_of(), which may be z.
@@ -59,6 +78,7 @@ class Reference {
 
  private:
   std::shared_ptr<const Stage> stage_;
+  std::shared_ptr<const ReferenceChannelNorm> norm_;  // only if it is in place
 };
 
 }  // namespace kiln::conv

@@ -33,7 +33,11 @@ std::string check_bands(std::string_view name, DevicePtr start, std::int64_t byt
 
 DeviceData::DeviceData(const HostData& data, const Placement& placement, DeviceBuffer& memory,
                        Stream stream)
-    : data_(data), stream_(stream), output_(output_of(data.call).id), sets_(placement.sets) {
+    : data_(data),
+      stream_(stream),
+      outputs_(outputs_of(data.call)),
+      output_(outputs_.front().id),
+      sets_(placement.sets) {
   const auto place = [&](const Operand& operand) {
     const auto shift = placement.misalignment.find(operand.id);
     const std::int64_t offset =
@@ -42,7 +46,7 @@ DeviceData::DeviceData(const HostData& data, const Placement& placement, DeviceB
     slots_[operand.id] = {offset, operand.tensor};
     set_bytes_ = round_up(offset + operand.tensor.span_bytes() + kGuard);
   };
-  place(output_of(data.call));
+  for (const Operand& output : outputs_) place(output);
   if (data.call.in_place) slots_[last_residual(data.call)] = slots_.at(output_);
   for (const Operand& input : inputs_of(data.call)) {
     if (!slots_.contains(input.id)) place(input);
@@ -89,10 +93,12 @@ conv::ExecuteOptions DeviceData::execute_options() const {
 }
 
 void DeviceData::reset(std::size_t workspace) const {
-  const std::int64_t bytes = slots_.at(output_).tensor.span_bytes();
-  fill_bytes(address(output_) + -kGuard, kPoison, bytes + 2 * kGuard, stream_);
+  for (const Operand& output : outputs_) {
+    fill_bytes(address(output.id) + -kGuard, kPoison, output.tensor.span_bytes() + 2 * kGuard,
+               stream_);
+  }
   fill_bytes(workspace_ + -kGuard, kPoison, workspace + 2 * kGuard, stream_);
-  if (const HostTensor* old = old_output(); old != nullptr && bytes > 0) {
+  if (const HostTensor* old = old_output(); old != nullptr && old->bytes() > 0) {
     copy_to_device(address(output_), old->data(), old->bytes(), stream_);
   }
 }
@@ -103,16 +109,24 @@ HostTensor DeviceData::download(OperandId id) const {
   return tensor;
 }
 
+Outputs DeviceData::outputs() const {
+  Outputs all;
+  for (const Operand& output : outputs_) all.emplace(output.id, download(output.id));
+  return all;
+}
+
 std::string DeviceData::check_guards(std::size_t workspace) const {
-  std::string damage =
-      check_bands("output", address(output_), slots_.at(output_).tensor.span_bytes(), stream_);
-  if (!damage.empty()) return damage;
+  for (const auto& [id, name, tensor] : outputs_) {
+    std::string damage =
+        check_bands(id == output_ ? "output" : name, address(id), tensor.span_bytes(), stream_);
+    if (!damage.empty()) return damage;
+  }
   return check_bands("workspace", workspace_, static_cast<std::int64_t>(workspace), stream_);
 }
 
 Verdict DeviceData::check(const Expectation& expectation, std::size_t workspace,
                           Accuracy accuracy) const {
-  Verdict verdict = expectation.check(output(), accuracy);
+  Verdict verdict = expectation.check(outputs(), accuracy);
   if (verdict.damage.empty()) verdict.damage = check_guards(workspace);
   return verdict;
 }
@@ -141,8 +155,8 @@ std::size_t sets_for_timing(std::int64_t bytes_per_call) {
 }
 
 Accuracy accuracy_of(std::string_view candidate) {
-  return candidate.find("fft:") != std::string_view::npos ? Accuracy::kNormwise
-                                                          : Accuracy::kElementwise;
+  const auto has = [&](std::string_view name) { return candidate.find(name) != candidate.npos; };
+  return {.normwise = has("fft:"), .folded_filter = has("upsampled")};
 }
 
 }  // namespace kiln::tools

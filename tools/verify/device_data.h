@@ -28,16 +28,17 @@ class DeviceData {
   [[nodiscard]] Operands operands(std::size_t workspace, std::size_t set = 0) const;
   [[nodiscard]] conv::ExecuteOptions execute_options() const;
 
-  // These work on the first set. reset() fills the workspace with NaN, and the output too unless
+  // These work on the first set. reset() fills the workspace with NaN, and each output too unless
   // the call reads it.
   void reset(std::size_t workspace) const;
   [[nodiscard]] HostTensor download(OperandId id) const;
   [[nodiscard]] HostTensor output() const { return download(output_); }
-  // Says which guard band of the output or the workspace was written, if any.
+  [[nodiscard]] Outputs outputs() const;
+  // Says which guard band of an output or the workspace was written, if any.
   [[nodiscard]] std::string check_guards(std::size_t workspace) const;
-  // Compares the output as it stands, and checks the guards.
+  // Compares the outputs as they stand, and checks the guards.
   [[nodiscard]] Verdict check(const Expectation& expectation, std::size_t workspace,
-                              Accuracy accuracy = Accuracy::kElementwise) const;
+                              Accuracy accuracy = {}) const;
 
   // Resets, executes and checks.
   [[nodiscard]] Verdict verify(const conv::Plan& plan, const Expectation& expectation) const;
@@ -56,7 +57,8 @@ class DeviceData {
 
   const HostData& data_;
   Stream stream_;
-  OperandId output_;
+  std::vector<Operand> outputs_;
+  OperandId output_;  // the main one
   std::map<OperandId, Slot> slots_;
   std::size_t sets_;
   std::int64_t set_bytes_ = 0;
@@ -67,7 +69,7 @@ class DeviceData {
 // Enough sets that a pass through them doesn't fit in the L2 cache: 128 MiB, in 2 to 24 sets.
 std::size_t sets_for_timing(std::int64_t bytes_per_call);
 
-// kNormwise for the FFT, alone or as half of a pair. `candidate` is a candidate's name.
+// What the candidate of this name is allowed, for any algorithm that it is made of.
 Accuracy accuracy_of(std::string_view candidate);
 
 }  // namespace kiln::tools

@@ -11,6 +11,7 @@
 #include <set>
 
 #include "reference/host_element.h"
+#include "reference/norms.h"
 #include "reference/parallel.h"
 
 namespace kiln::tools {
@@ -39,6 +40,8 @@ class Tally {
       squares_ += expected.value * expected.value;
     }
     if (std::isnan(expected.value) ? std::isnan(got) : low <= got && got <= high) return;
+    // A value that may have overflowed on its way has no bound, and kNotFinite is of either kind.
+    if (!std::isfinite(error) && (std::isfinite(expected.value) || !std::isfinite(got))) return;
     if (!std::isfinite(got)) errors_ = HUGE_VAL;
     if (verdict_.wrong++ > 0) return;
     verdict_.first_wrong = fmt::format("[{}] is {:.9g}, not {:.9g}", fmt::join(index, ", "), got,
@@ -121,6 +124,57 @@ std::string check_gaps(const HostTensor& tensor) {
   return fmt::format("wrote between the output's elements, at byte {}", found - rest.begin());
 }
 
+// Enough whole pixels for kSamples elements, as the indices of their first channels.
+std::vector<Dims> sample_pixels(const Dims& shape) {
+  constexpr std::int64_t kLeast = 48;
+  return sample_indices(conv::pixels_of(shape), std::max(kLeast, Expectation::kSamples / shape[1]));
+}
+
+Verdict check_normalized(const HostData& data, const HostTensor& output, const HostTensor& actual) {
+  constexpr std::int64_t kMostElements = 1 << 22;
+  const conv::ReferenceChannelNorm norm(data.call.problem, data.reference_inputs());
+  const conv::Tensor& layout = output.layout();
+  Tally tally(actual);
+  const auto add_pixel = [&](Dims index) {
+    index[1] = 0;
+    for (const conv::ReferenceValue& value : norm.at(layout, output.data(), index)) {
+      tally.add(index, value);
+      ++index[1];
+    }
+  };
+  const Dims pixels = conv::pixels_of(layout.shape);
+  if (layout.shape.product() <= kMostElements) {
+    for (std::int64_t i = 0; i < pixels.product(); ++i) add_pixel(conv::unravel(i, pixels));
+  } else {
+    std::ranges::for_each(sample_indices(pixels, Expectation::kSamples), add_pixel);
+    std::ranges::for_each(find_nans(actual), add_pixel);
+  }
+  Verdict verdict = tally.verdict();
+  verdict.damage = check_gaps(actual);
+  return verdict;
+}
+
+Verdict check_vector(const HostTensor& actual, std::span<const conv::ReferenceValue> values) {
+  Tally tally(actual);
+  for (std::int64_t i = 0; i < std::ssize(values); ++i)
+    tally.add(conv::unravel(i, actual.layout().shape), values[i]);
+  return tally.verdict();
+}
+
+// The relative error stays that of the main output.
+void include(Verdict& whole, std::string_view name, const Verdict& part) {
+  if (whole.wrong == 0 && part.wrong > 0) whole.first_wrong = std::string(name) + part.first_wrong;
+  if (whole.damage.empty() && !part.damage.empty())
+    whole.damage = fmt::format("{}: {}", name, part.damage);
+  whole.checked += part.checked;
+  whole.wrong += part.wrong;
+  whole.exact = whole.exact && part.exact;
+}
+
+bool normalizes_in_place(const conv::Problem& problem) {
+  return problem.channel_norm && problem.channel_norm->in_place;
+}
+
 }  // namespace
 
 std::string Verdict::describe() const {
@@ -169,29 +223,56 @@ Expectation::Expectation(const HostData& data, double budget)
   const Dims shape = conv::output_of(data.call.problem).shape;
   const double cost =
       multiply_adds(data.call.problem) + kCostOfOutput * static_cast<double>(shape.product());
-  if (cost <= budget || shape.product() <= kSamples) {
-    values_ = reference_.all();
-  } else {
-    samples_ = sample_indices(shape, kSamples);
-    values_ = reference_.at(samples_);
+  if (cost > budget && shape.product() > kSamples) {
+    if (normalizes_in_place(data.call.problem)) {
+      for (Dims index : sample_pixels(shape)) {
+        for (; index[1] < shape[1]; ++index[1]) samples_.push_back(index);
+      }
+    } else {
+      samples_ = sample_indices(shape, kSamples);
+    }
   }
+  values_ = values_of(reference_);
+}
+
+std::vector<conv::ReferenceValue> Expectation::values_of(const conv::Reference& reference) const {
+  return samples_.empty() ? reference.all() : reference.at(samples_);
+}
+
+Verdict Expectation::check(const Outputs& actual, Accuracy accuracy) const {
+  const conv::Problem& problem = data_->call.problem;
+  const HostTensor& output = actual.at(conv::output_id(problem.pass));
+  Verdict verdict = check(output, accuracy);
+  std::map<OperandId, std::vector<conv::ReferenceValue>> statistics;
+  if (problem.statistics) {
+    statistics = reference_statistics(
+        problem, data_->reference_inputs(), output.data(),
+        actual.contains(conv::kNextA) ? actual.at(conv::kNextA).data() : nullptr);
+  }
+  for (const auto& [id, name, tensor] : outputs_of(data_->call)) {
+    if (id == conv::kNormalized)
+      include(verdict, name, check_normalized(*data_, output, actual.at(id)));
+    if (statistics.contains(id))
+      include(verdict, name, check_vector(actual.at(id), statistics.at(id)));
+  }
+  return verdict;
 }
 
 Verdict Expectation::check(const HostTensor& actual, Accuracy accuracy) const {
+  std::vector<conv::ReferenceValue> allowed;
+  if (accuracy != Accuracy{}) allowed = values_of(data_->reference(accuracy));
+  // The FFT's errors are also small beside the largest output, until a norm rescales each pixel.
   double scale = 0;
-  std::vector<conv::ReferenceValue> normwise;
-  if (accuracy == Accuracy::kNormwise) {
+  if (accuracy.normwise && !normalizes_in_place(data_->call.problem)) {
     for (const auto& value : values_) {
       if (std::isfinite(value.value)) scale = std::max({scale, value.norm, std::abs(value.value)});
     }
-    const conv::Reference reference = data_->reference(accuracy);
-    normwise = samples_.empty() ? reference.all() : reference.at(samples_);
   }
   Tally tally(actual);
   for (std::int64_t i = 0; i < std::ssize(values_); ++i) {
-    conv::ReferenceValue value = values_[i];
-    if (!normwise.empty())
-      value.error = std::min(std::max(value.error, kNormwiseError * scale), normwise[i].error);
+    conv::ReferenceValue value = allowed.empty() ? values_[i] : allowed[i];
+    if (scale > 0)
+      value.error = std::min(std::max(values_[i].error, kNormwiseError * scale), value.error);
     tally.add(samples_.empty() ? conv::unravel(i, actual.layout().shape) : samples_[i], value);
   }
   if (!samples_.empty()) {

@@ -31,14 +31,18 @@ class Expectation {
   // the corners and borders among them. `data` must outlive this object.
   explicit Expectation(const HostData& data, double budget = 2e8);
 
-  // Outputs that weren't sampled are still checked for NaN, which unwritten ones hold.
-  [[nodiscard]] Verdict check(const HostTensor& actual,
-                              Accuracy accuracy = Accuracy::kElementwise) const;
+  // Elements that weren't sampled are still checked for NaN, which unwritten ones hold. The other
+  // outputs must follow from the main one as it is in `actual`.
+  [[nodiscard]] Verdict check(const Outputs& actual, Accuracy accuracy = {}) const;
+  // The main output alone.
+  [[nodiscard]] Verdict check(const HostTensor& actual, Accuracy accuracy = {}) const;
 
   // Whether a kernel that only writes zeros would pass.
   [[nodiscard]] bool all_zero() const;
 
  private:
+  [[nodiscard]] std::vector<conv::ReferenceValue> values_of(const conv::Reference& reference) const;
+
   const HostData* data_;
   conv::Reference reference_;
   bool sums_show_;             // neither TF32 nor a smooth activation adds errors of its own

@@ -3,62 +3,54 @@
 #include <fmt/format.h>
 
 #include "base/output.h"
+#include "reference/host_element.h"
+#include "reference/norms.h"
 
 namespace kiln::tools {
 namespace {
 
 using conv::Pass;
 
-void add_epilogue(std::vector<Operand>& list, const conv::Epilogue& epilogue, std::int64_t channels,
-                  bool second) {
-  const conv::Tensor vector{*epilogue.vector_type, {channels}, {1}};
-  const auto add = [&](const Operand& of_first, OperandId id, std::string_view name) {
-    list.push_back(second ? Operand{id, name, of_first.tensor} : of_first);
-  };
-  if (epilogue.bias) add({conv::kBias, "bias", vector}, conv::kBias1, "bias1");
-  if (epilogue.scale) add({conv::kScale, "scale", vector}, conv::kScale1, "scale1");
-  if (epilogue.residual) add({conv::kZ, "z", *epilogue.residual}, conv::kZ1, "z1");
+std::vector<Operand> operands_with(Role role, const conv::Problem& problem) {
+  std::vector<Operand> list;
+  for (const conv::OperandInfo& operand : conv::operands_of(problem)) {
+    if (operand.role == role) list.push_back({operand.id, operand.name, operand.tensor});
+  }
+  return list;
 }
 
 std::string describe(const conv::Scalars& scalars) {
   const auto text = [](std::optional<double> value) {
     return value ? fmt::format("{}", *value) : "default";
   };
-  return fmt::format("alpha={} beta={} gamma={} coefficient={}", scalars.alpha, text(scalars.beta),
-                     scalars.gamma, text(scalars.coefficient));
+  return fmt::format(
+      "alpha={} beta={} gamma={} coefficient={} prologue_coefficient={} norm_coefficient={} "
+      "epsilon={}",
+      scalars.alpha, text(scalars.beta), scalars.gamma, text(scalars.coefficient),
+      text(scalars.prologue_coefficient), text(scalars.norm_coefficient), scalars.epsilon);
 }
 
 }  // namespace
 
 std::vector<Operand> inputs_of(const Call& call) {
   const conv::Problem& problem = call.problem;
-  const Operand x{conv::kX, "x", problem.x};
-  const Operand w{conv::kW, "w", problem.w};
-  const Operand dy{conv::kDy, "dy", problem.y};
-  std::vector<Operand> list;
-  switch (problem.pass) {
-    case Pass::kForward: list = {x, w}; break;
-    case Pass::kBackwardData: list = {dy, w}; break;
-    case Pass::kBackwardFilter: list = {x, dy}; break;
-    case Pass::kBackwardBias: list = {dy}; break;
-  }
-  const conv::Tensor& result = problem.pass == Pass::kBackwardData ? problem.x : problem.y;
-  add_epilogue(list, problem.epilogue, result.shape[1], false);
-  if (const auto& second = problem.second) {
-    list.push_back({conv::kW1, "w1", second->w});
-    add_epilogue(list, second->epilogue, second->y.shape[1], true);
-  }
+  std::vector<Operand> list = operands_with(Role::kInput, problem);
   const conv::Epilogue& last = problem.second ? problem.second->epilogue : problem.epilogue;
   const conv::Scalars& scalars = problem.second ? call.second : call.scalars;
   if (!last.residual && scalars.beta.value_or(0) != 0) list.push_back(output_of(call));
   return list;
 }
 
-Operand output_of(const Call& call) {
-  constexpr std::array<std::string_view, 4> kNames = {"y", "dx", "dw", "dbias"};
-  const Pass pass = call.problem.pass;
-  return {conv::output_id(pass), kNames.at(static_cast<std::size_t>(pass)),
-          conv::output_of(call.problem)};
+std::vector<Operand> outputs_of(const Call& call) {
+  return operands_with(Role::kOutput, call.problem);
+}
+
+Operand output_of(const Call& call) { return outputs_of(call).front(); }
+
+bool has_reference(const conv::Problem& problem) {
+  return problem.epilogue.expression.empty() &&
+         (!problem.second || problem.second->epilogue.expression.empty()) &&
+         (!problem.prologue || problem.prologue->expression.empty());
 }
 
 double multiply_adds(const conv::Problem& problem) {
@@ -72,8 +64,9 @@ double multiply_adds(const conv::Problem& problem) {
 }
 
 std::int64_t tensor_bytes(const conv::Problem& problem) {
-  std::int64_t bytes = conv::output_of(problem).span_bytes();
-  for (const Operand& input : inputs_of({problem})) bytes += input.tensor.span_bytes();
+  std::int64_t bytes = 0;
+  for (const conv::OperandInfo& operand : conv::operands_of(problem))
+    bytes += operand.tensor.span_bytes();
   return bytes;
 }
 
@@ -88,23 +81,49 @@ HostData HostData::generate(const Call& call, Fill fill, std::uint64_t seed) {
   return data;
 }
 
-conv::Reference HostData::reference(conv::Accuracy accuracy) const {
+conv::ReferenceInputs HostData::reference_inputs(conv::Accuracy accuracy) const {
   conv::ReferenceInputs given{{}, call.scalars, call.second, small_integers, accuracy};
   for (const auto& [id, tensor] : inputs) given.operands[id] = tensor.data();
-  return {call.problem, given};
+  return given;
 }
 
-void HostData::save(const std::filesystem::path& folder, const HostTensor& actual) const {
+conv::Reference HostData::reference(conv::Accuracy accuracy) const {
+  return {call.problem, reference_inputs(accuracy)};
+}
+
+Outputs HostData::expected() const {
+  const conv::Problem& problem = call.problem;
+  Outputs outputs;
+  for (const Operand& output : outputs_of(call)) outputs.emplace(output.id, output.tensor);
+  HostTensor& main = outputs.at(conv::output_id(problem.pass));
+  reference().write(main.data());
+  if (outputs.contains(conv::kNormalized)) {
+    conv::ReferenceChannelNorm(problem, reference_inputs())
+        .write(main.layout(), main.data(), outputs.at(conv::kNormalized).data());
+  }
+  if (!problem.statistics) return outputs;
+  for (const auto& [id, values] : reference_statistics(problem, reference_inputs(), main.data())) {
+    HostTensor& tensor = outputs.at(id);
+    for (std::int64_t i = 0; i < std::ssize(values); ++i)
+      conv::store_element(tensor.layout().type, tensor.data(), i, values[i].value);
+  }
+  return outputs;
+}
+
+void HostData::save(const std::filesystem::path& folder, const Outputs& actual) const {
   std::string text = fmt::format("{}\n{}\n", describe(call.problem), describe(call.scalars));
   if (call.problem.second) text += describe(call.second) + '\n';
   write_output(folder / "problem.txt", text);
   for (const Operand& input : inputs_of(call)) {
     write_npy(folder / fmt::format("{}.npy", input.name), inputs.at(input.id).to_array());
   }
-  write_npy(folder / "actual.npy", actual.to_array());
-  HostTensor expected(actual.layout());
-  reference().write(expected.data());
-  write_npy(folder / "expected.npy", expected.to_array());
+  const Outputs right = expected();
+  for (const auto& [id, name, tensor] : outputs_of(call)) {
+    const std::string suffix =
+        id == conv::output_id(call.problem.pass) ? ".npy" : fmt::format("_{}.npy", name);
+    write_npy(folder / ("actual" + suffix), actual.at(id).to_array());
+    write_npy(folder / ("expected" + suffix), right.at(id).to_array());
+  }
 }
 
 }  // namespace kiln::tools

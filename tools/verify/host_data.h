@@ -26,7 +26,14 @@ struct Operand {
 
 // What a call reads. That includes its old output, where beta scales it.
 std::vector<Operand> inputs_of(const Call& call);
+// What it writes, the main output first.
+std::vector<Operand> outputs_of(const Call& call);
 Operand output_of(const Call& call);
+
+using Outputs = std::map<OperandId, HostTensor>;
+
+// Whether the CPU can compute the problem, which it can't if there is a CUDA expression.
+bool has_reference(const conv::Problem& problem);
 
 // The multiply-adds of a problem, those on padding included, and the bytes of its tensors.
 double multiply_adds(const conv::Problem& problem);
@@ -42,11 +49,15 @@ struct HostData {
   // other tensors are then integers, so that the result shows where each came from.
   static HostData generate(const Call& call, Fill fill, std::uint64_t seed);
 
-  // Reads this object's tensors, so mustn't outlive them.
+  // These two read this object's tensors, so mustn't outlive them.
+  [[nodiscard]] conv::ReferenceInputs reference_inputs(conv::Accuracy accuracy = {}) const;
   [[nodiscard]] conv::Reference reference(conv::Accuracy accuracy = {}) const;
+  // Every output, as the reference computes it.
+  [[nodiscard]] Outputs expected() const;
 
-  // Writes problem.txt, the inputs, actual.npy and expected.npy.
-  void save(const std::filesystem::path& folder, const HostTensor& actual) const;
+  // Writes problem.txt, the inputs, actual.npy and expected.npy. Outputs after the first go to
+  // actual_NAME.npy and expected_NAME.npy.
+  void save(const std::filesystem::path& folder, const Outputs& actual) const;
 };
 
 }  // namespace kiln::tools
