@@ -38,17 +38,13 @@ struct Count {
 };
 using Tally = std::map<std::pair<std::string, conv::Pass>, Count>;
 
-std::string_view text_setting(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr ? value : "";
-}
-
 std::string describe(const Case& test) {
   const conv::Scalars& scalars = test.call.scalars;
   std::string text =
       fmt::format("{}: {} alpha={}", test.name, describe(test.call.problem), scalars.alpha);
   if (scalars.beta) text += fmt::format(" beta={}", *scalars.beta);
   if (test.call.in_place) text += " in-place";
+  if (test.edit) text += " edited-data";
   if (test.plant_nan) text += " NaN-in-input";
   if (test.options.runtime_shapes) text += " run-time-shapes";
   if (test.options.workspace_limit == 0) text += " no-workspace";
@@ -240,7 +236,9 @@ class Runner {
         trial.output = run_once();
         trial.failure = device.check_guards(workspace);
         if (workspace > test.options.workspace_limit) trial.failure += "past the workspace limit";
-        if (trial.candidate.deterministic && test.fill == tools::Fill::kGaussian &&
+        // Sums of integers are the same in any order, but their statistics aren't.
+        if (trial.candidate.deterministic &&
+            (test.fill == tools::Fill::kGaussian || problem.statistics) &&
             !same_bits(run_once(), *trial.output)) {
           trial.failure += "a second run gave other bits";
         }
@@ -270,6 +268,11 @@ void print_tally(const Tally& tally, std::size_t problems) {
 }
 
 }  // namespace
+
+std::string_view text_setting(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
+}
 
 std::int64_t setting(const char* variable, std::int64_t fallback) {
   const std::string_view text = text_setting(variable);

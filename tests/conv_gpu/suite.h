@@ -22,7 +22,7 @@ struct Case {
   // What the plan is made for, where that differs from what the reference computes: other sizes,
   // or the activation as an expression.
   std::optional<conv::Problem> planned;
-  bool plant_nan = false;                      // or an infinity, in the first input
+  bool plant_nan = false;                      // or an infinity, in the source
   std::function<void(tools::HostData&)> edit;  // changes the data once it is filled in
   std::string_view algorithm;                  // the only one to run, unless empty
   std::string_view trait;                      // what the candidate's name must contain
@@ -41,6 +41,7 @@ void run_suite(std::vector<Case> cases, Coverage coverage = Coverage::kEveryAlgo
 std::optional<DeviceInfo> suite_device();
 bool accepts(std::string_view algorithm, const Case& test, const DeviceInfo& device);
 
+std::string_view text_setting(const char* variable);
 std::int64_t setting(const char* variable, std::int64_t fallback);
 
 }  // namespace kiln::testing

@@ -57,7 +57,8 @@ TEST(Shapes, TransposedUndoesForward) {
 TEST(Validated, SpellsOutTheDefaultsOnce) {
   const Problem problem = validated(sample());
   EXPECT_EQ(problem.x.strides, (Dims{252, 63, 7, 1}));
-  EXPECT_EQ(problem.window, (Window{{2, 2}, {1, 1}, {1, 1}, {1, 1}, 2}));
+  EXPECT_EQ(problem.window,
+            (Window{{2, 2}, {1, 1}, {1, 1}, {1, 1}, 2, false, Padding::kZeros, {1, 1}}));
   EXPECT_EQ(problem.epilogue.vector_type, DataType::kF16);
   EXPECT_EQ(validated(problem), problem);
 }
@@ -106,11 +107,69 @@ TEST(Validated, NamesTheFieldAndItsValues) {
       {[](Problem& p) { p.pass = Pass::kBackwardData, p.second = pointwise(); }, "second is set"},
       {[](Problem& p) { p.second = pointwise(), p.second->y.shape[1] = 7; },
        "second.y.shape is 2x7x5x4"},
+      {[](Problem& p) { p.window.padding = Padding{4}; }, "window.padding is 4"},
+      {[](Problem& p) { p.window.padding = Padding::kReflect, p.window.pad_high = {7}; },
+       "reflect, which adds at most 6 to a size of 7, but spatial axis 1 is padded by 7"},
+      {[](Problem& p) { p.window.padding = Padding::kCircular, p.window.pad_low = {10, 1}; },
+       "circular, which adds at most 9 to a size of 9"},
+      {[](Problem& p) { p.window.upsample = {0}; }, "window.upsample is 0"},
+      {[](Problem& p) { p.window.upsample = {2, 2, 2}; }, "window.upsample is 2x2x2"},
+      {[](Problem& p) { p.window.upsample = {kVast}; }, "over 2^60 pixels"},
+      {[](Problem& p) { p.window.upsample = {2}; }, "give 2x6x9x8"},
+      {[](Problem& p) { p.second = pointwise(), p.second->window.upsample = {0}; },
+       "second.window.upsample is 0"},
+      {[](Problem& p) { p.prologue = {.per = Per{2}}; }, "prologue.per is 2"},
+      {[](Problem& p) { p.prologue = {.activation = Activation{10}}; },
+       "prologue.activation is 10"},
+      {[](Problem& p) { p.prologue = {.expression = "x"}; }, "prologue.expression is \"x\""},
+      {[](Problem& p) { p.prologue = {.activation = Activation::kExpression}; },
+       "prologue.expression is \"\""},
+      {[](Problem& p) { p.pass = Pass::kBackwardBias, p.prologue = {.a = true}; },
+       "prologue is set, but bgrad takes none"},
+      {[](Problem& p) { p.pass = Pass::kBackwardFilter, p.channel_norm.emplace(); },
+       "channel_norm is set, but wgrad takes none"},
+      {[](Problem& p) { p.channel_norm = {.norm = Norm{3}}; }, "channel_norm.norm is 3"},
+      {[](Problem& p) { p.channel_norm = {.activation = Activation::kExpression}; },
+       "channel_norm.activation may not be an expression"},
+      {[](Problem& p) { p.pass = Pass::kBackwardBias, p.statistics.emplace(); },
+       "statistics is set, but bgrad takes none"},
+      {[](Problem& p) { p.statistics = {.per = Per{2}}; }, "statistics.per is 2"},
+      {[](Problem& p) { p.statistics = {.norm_groups = -1}; }, "norm_groups is -1"},
+      {[](Problem& p) { p.statistics = {.norm_groups = 4}; }, "divide the 6 output channels"},
+      {[](Problem& p) { p.pass = Pass::kBackwardData, p.statistics = {.norm_groups = 3}; },
+       "divide the 4 output channels"},
+      {[](Problem& p) { p.second = pointwise(), p.statistics = {.norm_groups = 3}; },
+       "divide the 8 output channels"},
+      {[](Problem& p) { p.statistics = {.affine = true}; }, "statistics.affine is set"},
+      {[](Problem& p) { p.x.shape[0] = p.y.shape[0] = 0, p.statistics.emplace(); },
+       "an empty batch has no mean"},
   };
   for (const auto& [change, expected] : cases) {
     const std::string message = refusal(change);
     EXPECT_NE(message.find(expected), std::string::npos) << message << "\nlacks " << expected;
   }
+}
+
+TEST(Validated, DropsWhatAPrologueDoesNotUse) {
+  Problem problem = sample();
+  problem.prologue = {.per = Per::kImageAndChannel};
+  EXPECT_EQ(validated(problem), validated(sample()));
+}
+
+TEST(Operands, AreListedWithTheirTypesAndShapesAndTheMainOutputFirst) {
+  Problem problem = sample();
+  problem.second = pointwise();
+  problem.prologue = {.b = true, .per = Per::kImageAndChannel};
+  problem.channel_norm = {.weight = true};
+  problem.statistics = {.norm_groups = 2, .affine = true};
+  std::string list;
+  for (const auto& [id, name, role, tensor] : operands_of(problem)) {
+    list += static_cast<char>(id) + std::string(role == Role::kInput ? "<" : ">") +
+            std::string(to_string(tensor.type)) + ":" + to_string(tensor.shape) + " ";
+  }
+  EXPECT_EQ(list,
+            "y>f16:2x8x5x4 n>f16:2x8x5x4 m>f32:8 v>f32:8 P>f32:8 Q>f32:8 x<f16:2x4x9x7 "
+            "w<f16:6x2x3x2 q<f32:2x4 W<f16:8x6x1x1 g<f16:8 G<f16:8 H<f16:8 ");
 }
 
 TEST(Describe, TellsEveryFieldApartOnOneLine) {
@@ -137,6 +196,26 @@ TEST(Describe, TellsEveryFieldApartOnOneLine) {
       [](Problem& p) { p.math = MathMode::kAllowTf32; },
       [](Problem& p) { p.second = pointwise(); },
       [](Problem& p) { p.second = pointwise(), p.second->epilogue.bias = true; },
+      [](Problem& p) { p.window.padding = Padding::kReflect; },
+      [](Problem& p) { p.window.padding = Padding::kCircular; },
+      [](Problem& p) { p.window.upsample = {2, 1}, p.y.shape[2] = 9; },
+      [](Problem& p) { p.second = pointwise(), p.second->window.padding = Padding::kReflect; },
+      [](Problem& p) { p.prologue = {.a = true}; },
+      [](Problem& p) { p.prologue = {.b = true}; },
+      [](Problem& p) { p.prologue = {.b = true, .per = Per::kImageAndChannel}; },
+      [](Problem& p) { p.prologue = {.b = true, .activation = Activation::kSilu}; },
+      [](Problem& p) { p.prologue = {.activation = Activation::kExpression, .expression = "x"}; },
+      [](Problem& p) { p.prologue = {.activation = Activation::kExpression, .expression = "x\n"}; },
+      [](Problem& p) { p.channel_norm.emplace(); },
+      [](Problem& p) { p.channel_norm = {.norm = Norm::kLayer}; },
+      [](Problem& p) { p.channel_norm = {.weight = true}; },
+      [](Problem& p) { p.channel_norm = {.bias = true}; },
+      [](Problem& p) { p.channel_norm = {.activation = Activation::kSilu}; },
+      [](Problem& p) { p.channel_norm = {.in_place = true}; },
+      [](Problem& p) { p.statistics.emplace(); },
+      [](Problem& p) { p.statistics = {.per = Per::kImageAndChannel}; },
+      [](Problem& p) { p.statistics = {.norm_groups = 2}; },
+      [](Problem& p) { p.statistics = {.norm_groups = 2, .affine = true}; },
       expression("v +\n1"),
       expression("v +\\x0a1"),
   };

@@ -58,6 +58,36 @@ TEST(Reference, GivesSumsWorkedByHand) {
       (Values{31, 42}));
 }
 
+TEST(Reference, UpsamplesAndThenPads) {
+  const auto padded = [](Padding padding, std::int64_t upsample = 1) {
+    const Window window{
+        .pad_low = {2}, .pad_high = {1}, .padding = padding, .upsample = {upsample}};
+    return compute(line(Pass::kForward, 3, 1, window), {{kX, {1, 2, 3}}, {kW, {1}}});
+  };
+  EXPECT_EQ(padded(Padding::kReflect), (Values{3, 2, 1, 2, 3, 2}));
+  EXPECT_EQ(padded(Padding::kReplicate), (Values{1, 1, 1, 2, 3, 3}));
+  EXPECT_EQ(padded(Padding::kCircular), (Values{2, 3, 1, 2, 3, 1}));
+  EXPECT_EQ(padded(Padding::kZeros, 2), (Values{0, 0, 1, 1, 2, 2, 3, 3, 0}));
+  EXPECT_EQ(padded(Padding::kReflect, 2), (Values{2, 1, 1, 1, 2, 2, 3, 3, 3}));
+}
+
+TEST(Reference, AppliesThePrologueToTheSourceAndNotToItsPadding) {
+  const auto run = [](Pass pass, Per per, std::map<OperandId, Values> operands) {
+    Problem problem{pass, doubles({2, 1, 1}), doubles({1, 1, 1}), doubles({2, 1, 2}),
+                    Window{.pad_low = {1}, .pad_high = {0}}};
+    problem.prologue = {.a = true, .b = true, .per = per, .activation = Activation::kRelu};
+    operands.insert({{kPrologueA, {2, -1}}, {kPrologueB, {10, 3}}});
+    return compute(problem, operands);
+  };
+  const Values x = {1, 5}, dy = {100, 1, 100, 2};
+  EXPECT_EQ(run(Pass::kForward, Per::kChannel, {{kX, x}, {kW, {1}}}), (Values{0, 12, 0, 20}));
+  EXPECT_EQ(run(Pass::kForward, Per::kImageAndChannel, {{kX, x}, {kW, {1}}}),
+            (Values{0, 12, 0, 0}));
+  EXPECT_EQ(run(Pass::kBackwardData, Per::kImageAndChannel, {{kDy, dy}, {kW, {1}}}),
+            (Values{12, 1}));
+  EXPECT_EQ(run(Pass::kBackwardFilter, Per::kChannel, {{kX, x}, {kDy, dy}}), (Values{12 + 40}));
+}
+
 TEST(Reference, AppliesTheEpilogueInItsOrder) {
   Problem problem{Pass::kForward, doubles({1, 1, 1}), doubles({2, 1, 1}), doubles({1, 2, 1})};
   problem.epilogue = {
@@ -109,6 +139,7 @@ TEST(Reference, RefusesExpressionsAndMissingOperands) {
 double plain_forward(const HostData& data, const Dims& at) {
   const Problem& problem = data.call.problem;
   const Window& window = problem.window;
+  const auto mode = static_cast<std::size_t>(window.padding);
   Dims taps = problem.w.shape;
   taps[0] = 1;
   double sum = 0;
@@ -119,9 +150,13 @@ double plain_forward(const HostData& data, const Dims& at) {
     bool inside = true;
     for (std::size_t i = 2; i < taps.size(); ++i) {
       const std::int64_t tap = window.flip ? taps[i] - 1 - w[i] : w[i];
-      x.push_back(at[i] * window.stride[i - 2] + tap * window.dilation[i - 2] -
-                  window.pad_low[i - 2]);
-      inside = inside && x[i] >= 0 && x[i] < problem.x.shape[i];
+      const std::int64_t size = problem.x.shape[i] * window.upsample[i - 2];
+      std::int64_t p =
+          at[i] * window.stride[i - 2] + tap * window.dilation[i - 2] - window.pad_low[i - 2];
+      if (p < 0) p = std::array{p, -p, std::int64_t{0}, p + size}[mode];
+      if (p >= size) p = std::array{p, 2 * size - 2 - p, size - 1, p - size}[mode];
+      inside = inside && p >= 0 && p < size;
+      x.push_back(p / window.upsample[i - 2]);
     }
     if (inside) sum += data.inputs.at(kX).at(x) * data.inputs.at(kW).at(w);
   }
@@ -132,7 +167,8 @@ double plain_forward(const HostData& data, const Dims& at) {
 Problem bare_problem(std::uint64_t seed) {
   tools::Dice dice(seed);
   for (;;) {
-    Problem problem = tools::random_call(dice, tools::ProblemKind::kAnything, true).problem;
+    const tools::Parts parts{.padding = dice.percent(40), .upsample = dice.percent(30)};
+    Problem problem = tools::random_call(dice, tools::ProblemKind::kAnything, true, parts).problem;
     if (problem.pass == Pass::kBackwardBias || tools::multiply_adds(problem) > 3e5) continue;
     problem.epilogue = {};
     problem.w.type = problem.x.type;

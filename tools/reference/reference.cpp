@@ -88,7 +88,7 @@ void allow_folding(Stage& stage, const Window& window) {
   const double step = uses_tf32(stage.problem)    ? 0x1p-10
                       : w.type == DataType::kF16  ? 0x1p-11
                       : w.type == DataType::kBF16 ? 0x1p-8
-                                                  : taps * roundoff(w.type);
+                                                  : taps * conv::roundoff(w.type);
   bool exact = stage.unit > 0;
   for (std::int64_t i = 0; exact && i < w.shape.product(); ++i) {
     const double tap = load_element(w.type, stage.b, offset_of(unravel(i, w.shape), w.strides));
@@ -146,7 +146,7 @@ Stage make_stage(const Problem& problem, Source source, double unit, const Refer
   return stage;
 }
 
-double roundoff(const Stage& stage) { return roundoff(stage.problem.y.type); }
+double roundoff(const Stage& stage) { return conv::roundoff(stage.problem.y.type); }
 
 // Each addition errs by a roundoff of its partial sum, in any order. Partial sums stay near the
 // terms' norm where signs are mixed, and below the total where they aren't. TF32 drops up to

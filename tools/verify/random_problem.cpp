@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "verify/random_parts.h"
+
 namespace kiln::tools {
 namespace {
 
@@ -313,7 +315,7 @@ double terms_of(const Tensor& w) {
   return static_cast<double>(w.shape.product()) / static_cast<double>(w.shape[0]);
 }
 
-void add_second(Dice& dice, Call& call, const Sketch& first, bool exact) {
+void add_second(Dice& dice, Call& call, const Sketch& first, bool exact, const Parts& parts) {
   conv::Problem& problem = call.problem;
   problem.y = Tensor::packed(first.type, problem.y.shape, first.layout);
   if (dice.percent(85)) problem.epilogue.residual.reset();
@@ -321,7 +323,12 @@ void add_second(Dice& dice, Call& call, const Sketch& first, bool exact) {
   Dims w{aligned_channels(dice, dice.among({128, 512})), problem.y.shape[1]};
   const std::int64_t taps = dice.percent(85) ? 1 : 3;
   while (w.size() < first.rank + 2) w.push_back(taps);
-  const conv::Window window{.stride = {dice.percent(90) ? 1 : 2}, .pad_low = {taps / 2}};
+  conv::Window window{.stride = {dice.percent(90) ? 1 : 2}, .pad_low = {taps / 2}};
+  if (parts.upsample && dice.percent(30)) window.upsample = {2};
+  if (parts.padding && dice.percent(30)) {
+    window.pad_low = {1};
+    window.padding = dice.among({conv::Padding::kReplicate, conv::Padding::kCircular});
+  }
   const Tensor y =
       lay_out(dice, first, conv::output_shape(problem.y.shape, w, window), false, true);
   const Tensor filter = lay_out(dice, first, w, false, false);
@@ -340,8 +347,13 @@ ProblemKind random_kind(Dice& dice) {
   return static_cast<ProblemKind>(kind);
 }
 
-Call random_call(Dice& dice, ProblemKind kind, bool exact) {
-  const Sketch sketch = random_sketch(dice, kind);
+Call random_call(Dice& dice, ProblemKind kind, bool exact, const Parts& parts) {
+  Sketch sketch = random_sketch(dice, kind);
+  const Pass last = parts.channel_norm || parts.statistics ? Pass::kBackwardData
+                    : parts == Parts{}                     ? Pass::kBackwardBias
+                                                           : Pass::kBackwardFilter;
+  if (sketch.pass > last) sketch.pass = Pass::kForward;
+  add_resampling(dice, parts, sketch.input, sketch.window);
   const bool wild = kind == kAnything || (kind == kDepthwise && dice.percent(12));
   Dims x{sketch.n, sketch.group_c * sketch.window.groups};
   Dims w{sketch.group_k * sketch.window.groups, sketch.group_c};
@@ -366,7 +378,8 @@ Call random_call(Dice& dice, ProblemKind kind, bool exact) {
     problem.w.type = DataType::kF32;
   }
   if (sketch.pass == Pass::kBackwardBias) problem.x = problem.w = {};
-  if (kind == kPair) add_second(dice, call, sketch, exact);
+  if (kind == kPair) add_second(dice, call, sketch, exact, parts);
+  add_fusions(dice, parts, exact, call);
 
   auto& residual = (problem.second ? problem.second->epilogue : problem.epilogue).residual;
   call.in_place = residual && dice.percent(35);

@@ -42,8 +42,21 @@ enum class ProblemKind {
 
 ProblemKind random_kind(Dice& dice);
 
+// What a problem has around its convolution, beside an epilogue.
+struct Parts {
+  bool prologue = false;
+  bool padding = false;  // other than zeros
+  bool upsample = false;
+  bool channel_norm = false;
+  bool statistics = false;
+  bool operator==(const Parts&) const = default;
+};
+
+// At least one, and only one half the time.
+Parts random_parts(Dice& dice);
+
 // A valid call. If `exact`, its activations are piecewise linear and its scalars are multiples of
-// a quarter, so that on small integers the result is due exactly.
-Call random_call(Dice& dice, ProblemKind kind, bool exact);
+// a quarter, so that on small integers the convolution is due exactly.
+Call random_call(Dice& dice, ProblemKind kind, bool exact, const Parts& parts = {});
 
 }  // namespace kiln::tools
