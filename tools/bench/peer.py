@@ -151,7 +151,7 @@ def make_call(workload: Json, device: str = "cuda") -> Call:
     return lambda: second.forward(first.forward(x))
 
 
-def time_workload(workload: Json) -> float:
+def time_workload(workload: Json, warmups: int = 2, runs: int = 7) -> float:
     if parts := FUSIONS & set(workload).union(*workload["layers"]):
         raise NotImplementedError(f"no peer is timed for a row with {', '.join(sorted(parts))}")
     torch.backends.cudnn.allow_tf32 = workload["dtype"] == "tf32"
@@ -161,7 +161,7 @@ def time_workload(workload: Json) -> float:
         elements += math.prod(layer["weight"])
     size = (elements + math.prod(shape)) * DTYPES[workload["dtype"]].itemsize
     try:
-        return time_calls([make_call(workload) for _ in range(set_count(size))])
+        return time_calls([make_call(workload) for _ in range(set_count(size))], warmups, runs)
     finally:
         torch.cuda.empty_cache()
 
