@@ -28,6 +28,7 @@ struct Config {
   int warp_columns = 32;
   int stages = 3;
   int resident = 1;  // CTAs that the register budget allows on an SM
+  int split = 1;     // CTAs of a cluster that share an fprop's tile, each with a part of its depth
   Access a;
   Access b;
   bool store_along_rows = false;
@@ -38,7 +39,7 @@ struct Config {
   // The second convolution of a fused pair finds all of A waiting, a tile for each step.
   bool reads_middle = false;
   int middle_offset = 0;
-  KILN_FIELDS(rows, columns, depth, warp_rows, warp_columns, stages, resident, a, b,
+  KILN_FIELDS(rows, columns, depth, warp_rows, warp_columns, stages, resident, split, a, b,
               store_along_rows, store_vector, flat_dest, wide, element_bytes, reads_middle,
               middle_offset);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "conv/gemm_generic/loader.cuh"
+#include "conv/gemm_generic/sm90_cluster_sum.cuh"
 #include "device/core/pair.cuh"
 
 // An implicit GEMM for any pass, groups, strides and alignment, on any GPU: one tile for each CTA,
@@ -20,6 +21,8 @@ class GemmTile {
                           FpropMatrices<Layer>>;
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr int kThreads = kConfig.threads();
+  // Results are staged in lines along the output's contiguous axis.
+  static constexpr int kLines = kConfig.store_along_rows ? kConfig.columns : kConfig.rows;
   static_assert(kConfig.element_bytes == sizeof(In) && kConfig.stages >= 2);
   static_assert(kConfig.rows % kConfig.warp_rows == 0 &&
                 kConfig.columns % kConfig.warp_columns == 0);
@@ -37,7 +40,7 @@ class GemmTile {
     constexpr int kAhead = kConfig.stages - 1;
     Loader<Layer, Matrices, true> a(params_, matrices_, shape_, first_row());
     Loader<Layer, Matrices, false> b(params_, matrices_, shape_, first_column());
-    const Range steps = matrices_.steps();
+    const Range steps = own_part(matrices_.steps());
     // Steps past the last load zeros. A branch would keep the loads from mixing with the MMAs.
     const auto start = [&](int stage, int step, int part, int parts) {
       if constexpr (!kConfig.reads_middle) a.start(stage, step, step < steps.end, part, parts);
@@ -77,7 +80,14 @@ class GemmTile {
 
   KILN_INLINE void store(const Math& math) const {
     math.for_each([](int row, int column, Real sum) { *result(row, column) = sum; });
-    __syncthreads();
+    if constexpr (kConfig.split > 1) {
+      constexpr int kPitch = kConfig.result_pitch() / 4;
+      const Range lines = own_part({0, kLines});
+      sum_over_cluster<kConfig.split, kThreads>(reinterpret_cast<Vector<Real, 4>*>(result(0, 0)),
+                                                {lines.begin * kPitch, lines.end * kPitch});
+    } else {
+      __syncthreads();
+    }
     const Epilogue<Layer> epilogue(params_);
     epilogue.begin_tile();
     store_results(epilogue);
@@ -98,6 +108,9 @@ class GemmTile {
   }
 
  private:
+  static KILN_INLINE Range own_part(const Range& all) {
+    return all.part(blockIdx.x % kConfig.split, kConfig.split);
+  }
   static KILN_INLINE Real* result(int row, int column) {
     constexpr int kPitch = kConfig.result_pitch();
     return reinterpret_cast<Real*>(shared_memory()) +
@@ -111,7 +124,6 @@ class GemmTile {
     constexpr bool kAlongRows = kConfig.store_along_rows;
     constexpr int kVector = kConfig.store_vector;
     constexpr int kPerLine = (kAlongRows ? kConfig.rows : kConfig.columns) / kVector;
-    constexpr int kLines = kAlongRows ? kConfig.columns : kConfig.rows;
     static_assert(kThreads % kPerLine == 0 && (!kAlongRows || kVector == 1));
 
     const int along = threadIdx.x % kPerLine * kVector;
@@ -124,8 +136,10 @@ class GemmTile {
       for (int i = 0; i < kVector; ++i)
         terms[i] = epilogue.terms(matrices_.channel(first_column() + along + i));
     }
+    const Range lines = own_part({0, kLines});
 #pragma unroll 2
-    for (int line = threadIdx.x / kPerLine; line < kLines; line += kThreads / kPerLine) {
+    for (int line = lines.begin + threadIdx.x / kPerLine; line < lines.end;
+         line += kThreads / kPerLine) {
       const Location location = fixed + (kAlongRows ? matrices_.dest_column(first_column() + line)
                                                     : matrices_.dest_row(first_row() + line));
       if (!location.valid) continue;
@@ -151,7 +165,8 @@ KILN_INLINE void run_single(const Params& params) {
   const GemmSizes sizes = gemm_sizes(shape);
   const GemmTile<Layer, Math<Layer>> tile(
       params, shape,
-      unflatten<int>(blockIdx.x, ceil_div<i64>(sizes.columns, +Layer::kConfig.columns),
+      unflatten<int>(blockIdx.x / Layer::kConfig.split,
+                     ceil_div<i64>(sizes.columns, +Layer::kConfig.columns),
                      ceil_div<i64>(sizes.rows, +Layer::kConfig.rows), shape.groups));
   tile.store(tile.multiply());
 }

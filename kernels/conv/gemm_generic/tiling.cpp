@@ -11,6 +11,7 @@
 #include "conv/launch/occupancy.h"
 #include "conv/launch/split_k.h"
 #include "conv/problem/layout.h"
+#include "conv/problem/refusals.h"
 
 namespace kiln::conv::tiled {
 namespace {
@@ -194,24 +195,43 @@ std::optional<Steps> build_pair(const Math& math, const Tile& tile, const Reques
       {.extents = request.shape.extents}, {.extents = request.second->shape.extents})};
 }
 
-std::optional<Steps> build(const Math& math, const Tile& tile, bool splits_k,
+// How many CTAs may share a tile. Clusters pay only while the GPU isn't full several times over.
+std::vector<int> splits_for(const Request& request, const Config& config) {
+  constexpr int kLeastSteps = 2;
+  std::vector<int> all{1};
+  if (!request.is_fprop() || request.runtime_shapes || request.real_type() != DataType::kF32 ||
+      !sm90_refusal(request).empty())
+    return all;
+  const i64 phases = count_phases(request.shape);
+  const i64 tiles = count_tiles(request.shape, config.rows, config.columns) * phases;
+  const i64 most = std::min(i64{3} * request.device.sm_count * config.resident / tiles,
+                            count_steps(request, config.depth) / phases / kLeastSteps);
+  for (int split = 2; split <= std::min<i64>(most, 8); split *= 2) all.push_back(split);
+  return all;
+}
+
+std::optional<Steps> build(const Math& math, const Tile& tile, bool splits_k, int split,
                            const Request& original) {
   const SplitK slices = split_k_for(original, tile, splits_k);
   const Request request = slices.request();
-  const std::optional<Config> config = configure(request, math, tile);
+  std::optional<Config> config = configure(request, math, tile);
   if (!config) return std::nullopt;
+  config->split = split;
   const i64 ctas = count_tiles(request.shape, tile.rows, tile.columns) *
-                   count_phases(request.shape) * slices.count();
-  return slices.finish(
-      make_step({math.name, math.header, initialiser(*config)}, request,
-                {.grid = {ctas}, .block = {config->threads()}, .shared = config->shared_bytes()},
-                slices.params()));
+                   count_phases(request.shape) * slices.count() * split;
+  return slices.finish(make_step({math.name, math.header, initialiser(*config)}, request,
+                                 {.grid = {ctas},
+                                  .block = {config->threads()},
+                                  .shared = config->shared_bytes(),
+                                  .cluster = {split}},
+                                 slices.params()));
 }
 
 double sm_clocks(const Request& request, const Math& math, const Config& config, int slices) {
   constexpr double kBytesPerClock = 36, kClocksPerLoad = 14, kStepLatency = 700;
+  constexpr double kExchangeLatency = 900, kExchangedSums = 4;
   const DeviceInfo& device = request.device;
-  const auto layers = static_cast<double>(count_phases(request.shape) * slices);
+  const auto layers = static_cast<double>(count_phases(request.shape) * slices * config.split);
   const double ctas =
       static_cast<double>(count_tiles(request.shape, config.rows, config.columns)) * layers;
   const double steps = std::ceil(static_cast<double>(count_steps(request, config.depth)) / layers);
@@ -228,10 +248,15 @@ double sm_clocks(const Request& request, const Math& math, const Config& config,
   const double issue = loads_per_thread(config) * kClocksPerLoad * config.threads() / 128;
   const double transfer =
       1.0 * (config.rows + config.columns) * config.depth * config.element_bytes / kBytesPerClock;
+  // A few warps leave some of an SM's four schedulers idle.
+  const double idle = std::max(1.0, 128 / (resident * config.threads()));
   const double step =
-      std::max({mmas + issue, transfer, kStepLatency / (config.stages - 1) / resident});
-  const double ends = (1500 + 0.6 * config.rows * config.columns / config.store_vector) / resident;
-  return per_sm * (steps * step + ends);
+      std::max({(mmas + issue) * idle, transfer, kStepLatency / (config.stages - 1) / resident});
+  const double sums = 1.0 * config.rows * config.columns;
+  const double exchange =
+      config.split > 1 ? kExchangeLatency / resident + sums / kExchangedSums : 0;
+  const double ends = (1500 + 0.6 * sums / config.store_vector / config.split) / resident;
+  return per_sm * (steps * step + exchange + ends);
 }
 
 Cost estimate(const Request& request, const Math& math, double clocks) {
@@ -239,7 +264,8 @@ Cost estimate(const Request& request, const Math& math, double clocks) {
 }
 
 std::string name_of(const Config& c) {
-  return fmt::format("{}x{}x{}/warp{}x{}", c.rows, c.columns, c.depth, c.warp_rows, c.warp_columns);
+  return fmt::format("{}x{}x{}/warp{}x{}{}", c.rows, c.columns, c.depth, c.warp_rows,
+                     c.warp_columns, c.split > 1 ? fmt::format("/split{}", c.split) : "");
 }
 
 std::vector<Variant> pair_variants(const Request& request, const Math& math) {
@@ -267,12 +293,15 @@ std::vector<Variant> variants(const Request& request, const Math& math) {
     for (const bool splits_k : {false, true}) {
       if (splits_k && request.is_fprop()) continue;
       const SplitK slices = split_k_for(request, tile, splits_k);
-      const std::optional<Config> config = configure(slices.request(), math, tile);
+      std::optional<Config> config = configure(slices.request(), math, tile);
       if (!config || splits_k != slices.uses_workspace()) continue;
-      all.push_back({name_of(*config) + (splits_k ? "/split_k" : ""),
-                     estimate(request, math, sm_clocks(request, math, *config, slices.count())) +
-                         slices.cost(),
-                     slices.workspace(), std::bind_front(build, math, tile, splits_k)});
+      for (const int split : splits_for(request, *config)) {
+        config->split = split;
+        all.push_back({name_of(*config) + (splits_k ? "/split_k" : ""),
+                       estimate(request, math, sm_clocks(request, math, *config, slices.count())) +
+                           slices.cost(),
+                       slices.workspace(), std::bind_front(build, math, tile, splits_k, split)});
+      }
     }
   }
   return all;
