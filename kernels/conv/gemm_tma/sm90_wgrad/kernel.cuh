@@ -1,7 +1,6 @@
 #pragma once
 
 #include "conv/gemm_tma/sm90_wgrad/config.h"
-#include "device/load/sm90_tma_prologue.cuh"
 #include "device/pipeline/sm90_tma_gemm.cuh"
 
 // The filter gradient. Rows are the taps and channels of x, columns are the channels of dy, and
@@ -81,7 +80,6 @@ class Operands {
   template <class AccTile, class Issued>
   KILN_INLINE void multiply(AccTile& acc, const Tile& tile, int first_block, Issued issued) {
     const auto start = [&](u32 stage, int step) {
-      transform_x(stage, tile, tile.steps.begin + step);
       wgmma_issue<typename Layer::In, kLayout, kLayout, kDepth / 16>(
           acc, stage + first_block * kBoxBytes, stage + kBlocks * kBoxBytes, step > 0);
     };
@@ -127,27 +125,6 @@ class Operands {
         load_im2col<kRank, kShared>(to, params_.row_map, ring_.full(), channel, corner, offsets);
       }
     }
-  }
-
-  KILN_INLINE void transform_x(u32 stage, const Tile& tile, int step) const {
-    static_assert(kDepth == kBlockRows, "a box has as many rows in either layout");
-    const auto origin_of = [&](int row, int element) -> Origin {
-      const auto [channel, tap] = rows(tile, row / kDepth);
-      if constexpr (kConfig.channels_first) {
-        const Point<int> run = run_start(step);
-        const bool inside = channel + row % kDepth < shape_.c &&
-                            run.at[0] + element < shape_.y_pixels() / shape_.extents.batch;
-        return {run.outer, channel + row % kDepth, !inside};
-      }
-      Point<int> pixel = y_pixel(shape_, step * kDepth + row % kDepth);
-#pragma unroll
-      for (int axis = 0; axis < kAxes; ++axis) {
-        pixel.at[axis] = pixel.at[axis] * shape_.axes[axis].stride - shape_.axes[axis].pad +
-                         tap_reach(shape_, axis, tap.at[axis]);
-      }
-      return origin_in_source(shape_, pixel, channel + element);
-    };
-    apply_prologue<Layer, kSwizzleBytes>(params_.common, stage, kBlocks * kDepth, origin_of);
   }
 
   KILN_INLINE void load_dy(const Tile& tile, int pixel, const Point<int>& point) const {

@@ -135,10 +135,14 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-extern const Algorithm kWgrad{
-    .name = "wgrad", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
+extern const Algorithm kWgrad{.name = "wgrad",
+                              .uses_tensor_cores = true,
+                              .fuses = kFusesNothing,
+                              .refusal = refusal,
+                              .variants = variants};
 extern const Algorithm kPointwiseWgrad{.name = "pointwise_wgrad",
                                        .uses_tensor_cores = true,
+                                       .fuses = kFusesNothing,
                                        .refusal = pointwise_refusal,
                                        .variants = variants};
 
