@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "conv/problem/refusals.h"
 #include "conv/rewrite/rewrite.h"
 
 // A filter as large as its image, as in the embedding of patches that are already cut. Image and
@@ -45,7 +44,6 @@ std::string refusal(const Request& request) {
   if (shape.groups != 1 || shape.flip) return "needs one group, and no flip";
   if (shape.taps() * shape.c > 1 << 30 || !are_like_vectors(shape))
     return "needs each image and each filter contiguous, in the same layout";
-  if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
   if (shape.transposed() && (request.bias || request.scale || request.z))
     return "takes no bias, scale or residual in the data gradient";
   return {};

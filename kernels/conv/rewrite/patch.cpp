@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include "conv/problem/layout.h"
-#include "conv/problem/refusals.h"
 #include "conv/rewrite/rewrite.h"
 
 // A filter as wide as its stride, over a few channels, as in a patch embedding. Each row of a patch
@@ -44,7 +43,6 @@ std::string refusal(const Request& request) {
   const i64 least = shape.transposed() ? 8 : 16;  // an MMA's width, or its depth
   if (constexpr i64 kMostRow = 1 << 20; row < least || row > kMostRow)
     return fmt::format("takes {} to {} elements in a row of a patch, not {}", least, kMostRow, row);
-  if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
   if (shape.transposed() && (request.bias || request.scale || request.z))
     return "takes no bias, scale or residual in the data gradient";
   return {};
