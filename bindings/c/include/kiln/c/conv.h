@@ -32,6 +32,9 @@ enum {
   KILN_SILU,
   KILN_EXPRESSION
 };
+enum { KILN_PAD_ZEROS, KILN_PAD_REFLECT, KILN_PAD_REPLICATE, KILN_PAD_CIRCULAR };
+enum { KILN_PER_CHANNEL, KILN_PER_IMAGE_AND_CHANNEL };
+enum { KILN_NORM_RMS, KILN_NORM_LAYER, KILN_NORM_L2 };
 
 /* Axes are (N, C, spatial...) or (K, C / groups, filter...) whatever the layout. */
 typedef struct kiln_tensor {
@@ -42,7 +45,8 @@ typedef struct kiln_tensor {
   int64_t strides[5]; /* in elements; only for KILN_STRIDED */
 } kiln_tensor;
 
-/* A value for each spatial axis, outermost first. Stride, dilation and groups are 1 by default. */
+/* A value for each spatial axis, outermost first. Stride, dilation, groups and upsample are 1 by
+ * default. */
 typedef struct kiln_conv_window {
   size_t size;
   int64_t stride[3];
@@ -51,6 +55,8 @@ typedef struct kiln_conv_window {
   int64_t dilation[3];
   int64_t groups;
   int64_t flip;
+  int64_t padding;
+  int64_t upsample[3];
 } kiln_conv_window;
 
 typedef struct kiln_conv_epilogue {
@@ -64,6 +70,31 @@ typedef struct kiln_conv_epilogue {
   kiln_tensor residual;
 } kiln_conv_epilogue;
 
+typedef struct kiln_conv_prologue {
+  size_t size;
+  int32_t a;
+  int32_t b;
+  int32_t per;
+  int32_t activation;
+  const char* expression;
+} kiln_conv_prologue;
+
+typedef struct kiln_conv_channel_norm {
+  size_t size;
+  int32_t norm;
+  int32_t weight;
+  int32_t bias;
+  int32_t activation;
+  int64_t in_place;
+} kiln_conv_channel_norm;
+
+typedef struct kiln_conv_statistics {
+  size_t size;
+  int32_t per;
+  int32_t affine;
+  int64_t norm_groups;
+} kiln_conv_statistics;
+
 typedef struct kiln_conv_problem {
   size_t size;
   int32_t pass;
@@ -75,6 +106,10 @@ typedef struct kiln_conv_problem {
   const kiln_conv_epilogue* epilogue;
   /* A second forward convolution, of y. Its w, y, window and epilogue are read. */
   const struct kiln_conv_problem* second;
+  /* Null for none. A pair has them here, and not in its second. */
+  const kiln_conv_prologue* prologue;
+  const kiln_conv_channel_norm* channel_norm;
+  const kiln_conv_statistics* statistics;
 } kiln_conv_problem;
 
 /* These set the type, rank and shape of their last argument, and keep its layout. */
@@ -83,6 +118,21 @@ KILN_C_API kiln_status kiln_conv_output_shape(const kiln_tensor* x, const kiln_t
 KILN_C_API kiln_status kiln_conv_transposed_shape(const kiln_tensor* y, const kiln_tensor* w,
                                                   const kiln_conv_window* window,
                                                   const int64_t* output_padding, kiln_tensor* x);
+
+/* One tensor that an execution takes. */
+typedef struct kiln_conv_operand_info {
+  size_t size;
+  const char* name; /* of its field in kiln_conv_operands; the text is never freed */
+  size_t offset;    /* of that field */
+  size_t bytes;     /* from its first element to the end of its last */
+  int64_t role;     /* KILN_ROLE_INPUT or KILN_ROLE_OUTPUT */
+  kiln_tensor tensor;
+} kiln_conv_operand_info;
+
+/* A problem's operands, the main output first. */
+KILN_C_API kiln_status kiln_conv_operand_count(const kiln_conv_problem* problem, size_t* count);
+KILN_C_API kiln_status kiln_conv_operand(const kiln_conv_problem* problem, size_t index,
+                                         kiln_conv_operand_info* operand);
 
 /* Plans */
 
@@ -105,6 +155,9 @@ typedef struct kiln_conv_scalars {
   const double* beta;
   const double* gamma;
   const double* coefficient;
+  const double* prologue_coefficient;
+  const double* norm_coefficient;
+  const double* epsilon;
 } kiln_conv_scalars;
 
 /* The activations of one execution, where they aren't the plan's own. */
@@ -125,6 +178,9 @@ typedef struct kiln_conv_operands {
   const kiln_conv_scalars* scalars;
   const kiln_conv_scalars* second_scalars;
   const kiln_conv_sizes* sizes;
+  kiln_address a, b; /* of the prologue */
+  kiln_address channel_norm_weight, channel_norm_bias, normalized;
+  kiln_address mean, variance, norm_weight, norm_bias, next_a, next_b; /* of the statistics */
 } kiln_conv_operands;
 
 KILN_C_API kiln_status kiln_conv_plan_create(kiln_manager* manager,
