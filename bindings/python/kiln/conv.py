@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kiln._kiln import (
     Plan,
@@ -10,6 +10,7 @@ from kiln._kiln import (
     find,
     layout_of,
     list_algorithms,
+    list_operands,
     output_shape,
     preload,
     rank,
@@ -19,18 +20,23 @@ from kiln._records import Candidate, Found
 
 __all__ = [
     "Candidate",
+    "ChannelNorm",
     "Epilogue",
     "Found",
+    "Operand",
     "Options",
     "Plan",
     "Problem",
+    "Prologue",
     "Scalars",
     "Second",
+    "Statistics",
     "Tensor",
     "Window",
     "compile_async",
     "find",
     "list_algorithms",
+    "operands_of",
     "output_shape",
     "preload",
     "rank",
@@ -38,6 +44,7 @@ __all__ = [
 ]
 
 Axes = int | Sequence[int]  # a value for each spatial axis, or one for all
+Per = Literal["channel", "image"]  # a vector's shape: (channels,), or (N, channels)
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,27 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Window:
+    """x passes through the prologue, is upsampled, is padded, and then meets the filter."""
+
     stride: Axes = 1
     pad_low: Axes = 0
     pad_high: Axes | None = None  # pad_low by default
     dilation: Axes = 1
     groups: int = 1
     flip: bool = False
+    padding: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
+    upsample: Axes = 1  # how often each pixel of x is repeated
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """The source, which is x or the data gradient's dy, becomes activation(a * source + b)."""
+
+    a: bool = False
+    b: bool = False
+    per: Per = "channel"
+    activation: str = "identity"
+    expression: str = ""  # for the activation "expression": the whole formula, in x, a and b
 
 
 @dataclass(frozen=True)
@@ -82,6 +104,26 @@ class Epilogue:
     activation: str = "identity"
     propagate_nan: bool = True
     expression: str = ""  # for the activation "expression"
+
+
+@dataclass(frozen=True)
+class ChannelNorm:
+    """normalized = activation(norm(the channels of an output pixel) * weight[k] + bias[k])"""
+
+    norm: Literal["rms", "layer", "l2"] = "rms"
+    weight: bool = False
+    bias: bool = False
+    activation: str = "identity"
+    in_place: bool = False  # it replaces the output, and there is no `normalized`
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The output's mean and biased variance, and with `norm_groups` the next prologue's a and b."""
+
+    per: Per = "channel"
+    norm_groups: int = 0
+    affine: bool = False  # that norm reads norm_weight and norm_bias
 
 
 @dataclass(frozen=True)
@@ -106,6 +148,20 @@ class Problem:
     pass_: Literal["fwd", "dgrad", "wgrad", "bgrad"] = "fwd"
     tf32: bool = False
     second: Second | None = None
+    prologue: Prologue | None = None
+    channel_norm: ChannelNorm | None = None
+    statistics: Statistics | None = None
+
+
+class Operand(NamedTuple):
+    name: str  # its keyword in Plan.execute
+    role: Literal["input", "output"]
+    tensor: Tensor
+
+
+def operands_of(problem: Problem) -> list[Operand]:
+    """Every operand that an execution takes, the main output first."""
+    return [Operand(name, role, Tensor(*layout)) for name, role, layout in list_operands(problem)]
 
 
 @dataclass(frozen=True)
@@ -121,9 +177,12 @@ class Options:
 
 @dataclass(frozen=True)
 class Scalars:
-    """The epilogue's numbers, which never cause a compile."""
+    """The numbers of one execution, which never cause a compile."""
 
     alpha: float = 1.0
     beta: float | None = None  # 1 with a residual, else 0
     gamma: float = 1.0
-    coefficient: float | None = None
+    coefficient: float | None = None  # of the epilogue's activation
+    prologue_coefficient: float | None = None
+    norm_coefficient: float | None = None  # of the channel norm's activation
+    epsilon: float = 1e-5  # of the channel norm, and of the statistics' norm

@@ -1,11 +1,12 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "problem.h"
 
 namespace kiln::python {
 namespace {
 
-using conv::Pass;
 using conv::Tensor;
 
 // The stride of an axis of size 1 means nothing.
@@ -22,48 +23,37 @@ std::string describe(const Tensor& tensor) {
                      to_string(tensor.strides));
 }
 
+// A gradient goes by the name of the tensor that it is the gradient of.
+std::string_view keyword_of(const conv::OperandInfo& operand) {
+  switch (operand.id) {
+    case conv::kX: return "x";
+    case conv::kW: return "w";
+    case conv::kY: return "y";
+    case conv::kBias: return "bias";
+    case conv::kZ: return "residual";
+    case conv::kZ1: return "residual1";
+    default: return operand.name;
+  }
+}
+
+std::vector<conv::OperandInfo> keywords_of(const conv::Problem& problem) {
+  std::vector<conv::OperandInfo> operands = conv::operands_of(problem);
+  for (conv::OperandInfo& operand : operands) operand.name = keyword_of(operand);
+  return operands;
+}
+
+struct BoundPlan : conv::Plan {
+  using Plan::Plan;
+  std::vector<conv::OperandInfo> operands = keywords_of(problem());
+};
+
 // The operands of one execution. Arrays are checked against the plan, and addresses are trusted.
 class Call {
  public:
-  Call(const conv::Problem& problem, nb::handle stream)
-      : problem_(problem),
-        arrays_(stream),
-        sizes_{problem.x, problem.second ? problem.second->y : problem.y,
-               (problem.second ? problem.second->epilogue : problem.epilogue).residual} {}
-
-  void add(std::string_view name, nb::handle object) {
-    if (object.is_none()) return;
-    if (name == "workspace") return add_workspace(object);
-    const auto& second = problem_.second;
-    const Pass pass = problem_.pass;
-    const bool forward = pass == Pass::kForward;
-    const Tensor& out = pass == Pass::kBackwardData ? problem_.x : problem_.y;
-    const conv::Epilogue& epilogue = problem_.epilogue;
-    const Operand operand{name, object};
-    if (name == "x" && pass != Pass::kBackwardBias) {
-      add_sized(operand, conv::kX, sizes_.x, pass == Pass::kBackwardData);
-    } else if (name == "y") {
-      add_sized(operand, conv::kY, sizes_.y, forward);
-    } else if (name == "w" && pass != Pass::kBackwardBias) {
-      add_fixed(operand, conv::kW, problem_.w, pass == Pass::kBackwardFilter);
-    } else if (name == "bias" && (epilogue.bias || pass == Pass::kBackwardBias)) {
-      add_fixed(operand, conv::kBias, vector(epilogue, out), pass == Pass::kBackwardBias);
-    } else if (name == "scale" && epilogue.scale) {
-      add_fixed(operand, conv::kScale, vector(epilogue, out));
-    } else if (name == "residual" && epilogue.residual) {
-      second ? add_fixed(operand, conv::kZ, *epilogue.residual)
-             : add_sized(operand, conv::kZ, *sizes_.residual);
-    } else if (name == "w1" && second) {
-      add_fixed(operand, conv::kW1, second->w);
-    } else if (name == "bias1" && second && second->epilogue.bias) {
-      add_fixed(operand, conv::kBias1, vector(second->epilogue, second->y));
-    } else if (name == "scale1" && second && second->epilogue.scale) {
-      add_fixed(operand, conv::kScale1, vector(second->epilogue, second->y));
-    } else if (name == "residual1" && second && second->epilogue.residual) {
-      add_sized(operand, conv::kZ1, *sizes_.residual);
-    } else {
-      refuse(fmt::format("the plan has no operand '{}': {}", name, conv::describe(problem_)));
-    }
+  Call(const BoundPlan& plan, const nb::kwargs& operands, nb::handle stream)
+      : plan_(plan), arrays_(stream), sizes_(sizes_of(plan.problem())) {
+    for (const auto [name, object] : operands) add(nb::cast<std::string_view>(name), object);
+    for (const auto& [operand, actual] : followers_) check(*operand, resized(*operand), actual);
   }
 
   [[nodiscard]] const Operands& operands() const { return operands_; }
@@ -71,41 +61,67 @@ class Call {
   [[nodiscard]] const CallStreams& streams() const { return arrays_.streams(); }
 
  private:
-  struct Operand {
-    std::string_view name;
-    nb::handle object;
-  };
-
-  static Tensor vector(const conv::Epilogue& epilogue, const Tensor& out) {
-    return {epilogue.vector_type.value_or(out.type), {out.shape[1]}, {1}};
+  static conv::Sizes sizes_of(const conv::Problem& problem) {
+    const auto& second = problem.second;
+    return {problem.x, second ? second->y : problem.y,
+            (second ? second->epilogue : problem.epilogue).residual};
   }
 
-  // The array's layout, if it isn't the one expected.
-  std::optional<Tensor> set(Operand operand, OperandId id, const Tensor& expected, bool written) {
-    if (PyLong_Check(operand.object.ptr())) {
-      operands_.set(id, static_cast<unsigned long long>(to_integer(operand.object, operand.name)));
-      return std::nullopt;
-    }
-    const Array array = arrays_.read(operand.object, operand.name);
-    if (written && array.read_only) {
-      refuse(fmt::format("the plan writes '{}', but the array is read-only", operand.name));
-    }
-    operands_.set(id, array.address);
-    const Tensor actual = to_tensor(array, operand.name);
-    return same_layout(actual, expected) ? std::nullopt : std::optional(actual);
+  static void check(const conv::OperandInfo& operand, const Tensor& expected,
+                    const Tensor& actual) {
+    if (same_layout(actual, expected)) return;
+    refuse(fmt::format("the plan's {} is {}, but the array is {}", operand.name, describe(expected),
+                       describe(actual)));
   }
 
-  void add_fixed(Operand operand, OperandId id, const Tensor& expected, bool written = false) {
-    if (const auto other = set(operand, id, expected, written)) {
-      refuse(fmt::format("the plan's {} is {}, but the array is {}", operand.name,
-                         describe(expected), describe(*other)));
-    }
+  [[nodiscard]] const conv::OperandInfo& find(std::string_view name) const {
+    const auto found = std::ranges::find(plan_.operands, name, &conv::OperandInfo::name);
+    if (found != plan_.operands.end()) return *found;
+    std::string names;
+    for (const conv::OperandInfo& operand : plan_.operands)
+      names += fmt::format("{}, ", operand.name);
+    refuse(fmt::format("the plan has no operand '{}'; it takes {}and a workspace: {}", name, names,
+                       conv::describe(plan_.problem())));
   }
 
-  void add_sized(Operand operand, OperandId id, Tensor& size, bool written = false) {
-    if (const auto other = set(operand, id, size, written)) {
-      size = *other;
+  // Null unless the operand is one of those that may have other sizes than the plan's.
+  Tensor* size_for(OperandId id) {
+    if (id == conv::kX) return &sizes_.x;
+    if (id == conv::kY) return &sizes_.y;
+    return id == (plan_.problem().second ? conv::kZ1 : conv::kZ) ? &*sizes_.residual : nullptr;
+  }
+
+  // The normalized output is like the main one, and a vector for each image follows the batch.
+  [[nodiscard]] Tensor resized(const conv::OperandInfo& operand) const {
+    const Tensor& output = plan_.operands[0].id == conv::kDx ? sizes_.x : sizes_.y;
+    if (operand.id == conv::kNormalized) return output;
+    Tensor vectors = operand.tensor;
+    vectors.shape[0] = sizes_.y.shape[0];
+    return vectors;
+  }
+
+  void add(std::string_view name, nb::handle object) {
+    if (object.is_none()) return;
+    if (name == "workspace") return add_workspace(object);
+    const conv::OperandInfo& operand = find(name);
+    if (PyLong_Check(object.ptr())) {
+      operands_.set(operand.id, static_cast<unsigned long long>(to_integer(object, name)));
+      return;
+    }
+    const Array array = arrays_.read(object, name);
+    if (operand.role != Role::kInput && array.read_only) {
+      refuse(fmt::format("the plan writes '{}', but the array is read-only", name));
+    }
+    operands_.set(operand.id, array.address);
+    const Tensor actual = to_tensor(array, name);
+    if (Tensor* size = size_for(operand.id)) {
+      if (same_layout(actual, *size)) return;
+      *size = actual;
       resized_ = true;
+    } else if (operand.id == conv::kNormalized || operand.tensor.shape.size() == 2) {
+      followers_.emplace_back(&operand, actual);
+    } else {
+      check(operand, operand.tensor, actual);
     }
   }
 
@@ -115,41 +131,37 @@ class Call {
     operands_.workspace(array.address, array.count() * array.item_bytes);
   }
 
-  const conv::Problem& problem_;
+  const BoundPlan& plan_;
   ArrayReader arrays_;
   Operands operands_;
   conv::Sizes sizes_;
   bool resized_ = false;
+  // These can be checked only once the activations' sizes are known.
+  std::vector<std::pair<const conv::OperandInfo*, Tensor>> followers_;
 };
 
-Call read_call(const conv::Plan& plan, const nb::kwargs& operands, nb::handle stream) {
-  Call call(plan.problem(), stream);
-  for (const auto [name, object] : operands) call.add(nb::cast<std::string_view>(name), object);
-  return call;
-}
-
-void execute(const conv::Plan& plan, nb::handle given_stream, nb::handle scalars, nb::handle second,
+void execute(const BoundPlan& plan, nb::handle given_stream, nb::handle scalars, nb::handle second,
              const nb::kwargs& operands) {
-  const Call call = read_call(plan, operands, given_stream);
+  const Call call(plan, operands, given_stream);
   const conv::ExecuteOptions options{to_scalars(scalars), to_scalars(second), call.sizes()};
   call.streams().run([&](Stream stream) { plan.execute(call.operands(), stream, options); });
 }
 
-std::size_t workspace_size(const conv::Plan& plan, const nb::kwargs& operands) {
-  const Call call = read_call(plan, operands, nb::none());
+std::size_t workspace_size(const BoundPlan& plan, const nb::kwargs& operands) {
+  const Call call(plan, operands, nb::none());
   return call.sizes() != nullptr ? plan.workspace_size(*call.sizes()) : plan.workspace_size();
 }
 
-void construct(conv::Plan* self, nb::handle problem, nb::handle given_options, nb::handle manager,
+void construct(BoundPlan* self, nb::handle problem, nb::handle given_options, nb::handle manager,
                nb::handle stream) {
   conv::PlanOptions options = to_plan_options(given_options);
   options.stream = to_stream(stream);
   without_gil([&, &owner = to_manager(manager), read = to_problem(problem)] {
-    new (self) conv::Plan(owner, read, options);
+    new (self) BoundPlan(owner, read, options);
   });
 }
 
-void compile_async(const std::vector<conv::Plan>& plans, nb::handle given_manager,
+void compile_async(const std::vector<BoundPlan>& plans, nb::handle given_manager,
                    nb::handle given) {
   without_gil([&, &manager = to_manager(given_manager), stream = to_stream(given)] {
     const Arch arch = manager.device(stream).arch;
@@ -159,7 +171,7 @@ void compile_async(const std::vector<conv::Plan>& plans, nb::handle given_manage
   });
 }
 
-void preload(const std::vector<conv::Plan>& plans, nb::handle manager, nb::handle given) {
+void preload(const std::vector<BoundPlan>& plans, nb::handle manager, nb::handle given) {
   compile_async(plans, manager, given);
   without_gil([&, stream = to_stream(given)] {
     for (const conv::Plan& plan : plans) plan.preload(stream);
@@ -211,9 +223,20 @@ nb::list find(nb::handle problem, nb::handle options, std::size_t max_candidates
   return result;
 }
 
-nb::tuple layout_of(nb::handle array) {
-  const Tensor tensor = to_tensor(read_layout(array, "array"), "array");
+nb::tuple to_layout(const Tensor& tensor) {
   return nb::make_tuple(to_string(tensor.type), to_tuple(tensor.shape), to_tuple(tensor.strides));
+}
+
+nb::tuple layout_of(nb::handle array) {
+  return to_layout(to_tensor(read_layout(array, "array"), "array"));
+}
+
+nb::list list_operands(nb::handle problem) {
+  nb::list result;
+  for (const conv::OperandInfo& operand : keywords_of(to_problem(problem))) {
+    result.append(nb::make_tuple(operand.name, to_string(operand.role), to_layout(operand.tensor)));
+  }
+  return result;
 }
 
 nb::tuple output_shape(nb::handle x, nb::handle w, nb::handle window) {
@@ -229,7 +252,7 @@ nb::tuple transposed_shape(nb::handle y, nb::handle w, nb::handle window, nb::ha
 
 void bind_conv(nb::module_& module) {
   const auto none = nb::none();
-  nb::class_<conv::Plan>(module, "Plan", "A convolution and the kernels chosen for it.")
+  nb::class_<BoundPlan>(module, "Plan", "A convolution and the kernels chosen for it.")
       .def("__init__", construct, "problem"_a, "options"_a = none, nb::kw_only(),
            "manager"_a = none, "stream"_a = none)
       .def("execute", execute, nb::kw_only(), "stream"_a = none, "scalars"_a = none,
@@ -246,6 +269,7 @@ void bind_conv(nb::module_& module) {
              "max_candidates"_a = conv::FindOptions{}.max_candidates, "record"_a = true,
              "manager"_a = none, "stream"_a = none);
   module.def("layout_of", layout_of, "array"_a);
+  module.def("list_operands", list_operands, "problem"_a);
   module.def("output_shape", output_shape, "x"_a, "w"_a, "window"_a);
   module.def("transposed_shape", transposed_shape, "y"_a, "w"_a, "window"_a,
              "output_padding"_a = 0);

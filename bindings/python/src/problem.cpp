@@ -1,6 +1,7 @@
 #include "problem.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace kiln::python {
 namespace {
@@ -23,6 +24,21 @@ Dims dims_field(nb::handle object, const char* name) {
   return value.is_none() ? Dims{} : to_dims(value, name);
 }
 
+template <class Enum>
+Enum enum_field(nb::handle object, const char* name, Enum last) {
+  const auto given = field<std::string>(object, name);
+  std::vector<std::string_view> known;
+  for (int value = 0; value <= static_cast<int>(last); ++value) {
+    known.push_back(to_string(static_cast<Enum>(value)));
+    if (known.back() == given) return static_cast<Enum>(value);
+  }
+  refuse(fmt::format("{} must be one of {}, but is '{}'", name, fmt::join(known, ", "), given));
+}
+
+conv::Activation activation_field(nb::handle object) {
+  return enum_field(object, "activation", conv::Activation::kExpression);
+}
+
 conv::Tensor tensor_field(nb::handle object, const char* name) {
   const nb::object tensor = object.attr(name);
   if (tensor.is_none()) return {};
@@ -34,17 +50,38 @@ conv::Epilogue to_epilogue(nb::handle object) {
   expect(object, "Epilogue");
   conv::Epilogue epilogue{.bias = field<bool>(object, "bias"),
                           .scale = field<bool>(object, "scale"),
+                          .activation = activation_field(object),
                           .propagate_nan = field<bool>(object, "propagate_nan"),
                           .expression = field<std::string>(object, "expression")};
   if (!object.attr("vector_type").is_none()) {
     epilogue.vector_type = to_type(object.attr("vector_type"));
   }
   if (!object.attr("residual").is_none()) epilogue.residual = tensor_field(object, "residual");
-  const auto name = field<std::string>(object, "activation");
-  const auto activation = conv::parse_activation(name);
-  if (!activation) refuse(fmt::format("'{}' is not an activation", name));
-  epilogue.activation = *activation;
   return epilogue;
+}
+
+std::optional<conv::Prologue> to_prologue(nb::handle object) {
+  if (object.is_none()) return std::nullopt;
+  expect(object, "Prologue");
+  return conv::Prologue{field<bool>(object, "a"), field<bool>(object, "b"),
+                        enum_field(object, "per", conv::Per::kImageAndChannel),
+                        activation_field(object), field<std::string>(object, "expression")};
+}
+
+std::optional<conv::ChannelNorm> to_channel_norm(nb::handle object) {
+  if (object.is_none()) return std::nullopt;
+  expect(object, "ChannelNorm");
+  return conv::ChannelNorm{enum_field(object, "norm", conv::Norm::kL2),
+                           field<bool>(object, "weight"), field<bool>(object, "bias"),
+                           activation_field(object), field<bool>(object, "in_place")};
+}
+
+std::optional<conv::Statistics> to_statistics(nb::handle object) {
+  if (object.is_none()) return std::nullopt;
+  expect(object, "Statistics");
+  return conv::Statistics{enum_field(object, "per", conv::Per::kImageAndChannel),
+                          field<std::int64_t>(object, "norm_groups"),
+                          field<bool>(object, "affine")};
 }
 
 }  // namespace
@@ -63,24 +100,29 @@ conv::Tensor to_tensor(const Array& array, std::string_view name) {
 
 conv::Window to_window(nb::handle window) {
   expect(window, "Window");
-  return {dims_field(window, "stride"),          dims_field(window, "pad_low"),
-          dims_field(window, "pad_high"),        dims_field(window, "dilation"),
-          field<std::int64_t>(window, "groups"), field<bool>(window, "flip")};
+  return {dims_field(window, "stride"),
+          dims_field(window, "pad_low"),
+          dims_field(window, "pad_high"),
+          dims_field(window, "dilation"),
+          field<std::int64_t>(window, "groups"),
+          field<bool>(window, "flip"),
+          enum_field(window, "padding", conv::Padding::kCircular),
+          dims_field(window, "upsample")};
 }
 
 conv::Problem to_problem(nb::handle object) {
   expect(object, "Problem");
-  const auto name = field<std::string>(object, "pass_");
-  const auto pass = conv::parse_pass(name);
-  if (!pass) refuse(fmt::format("pass_ must be fwd, dgrad, wgrad or bgrad, but is '{}'", name));
   conv::Problem problem{
-      .pass = *pass,
+      .pass = enum_field(object, "pass_", conv::Pass::kBackwardBias),
       .x = tensor_field(object, "x"),
       .w = tensor_field(object, "w"),
       .y = tensor_field(object, "y"),
       .window = to_window(object.attr("window")),
       .epilogue = to_epilogue(object.attr("epilogue")),
-      .math = field<bool>(object, "tf32") ? conv::MathMode::kAllowTf32 : conv::MathMode::kStrict};
+      .math = field<bool>(object, "tf32") ? conv::MathMode::kAllowTf32 : conv::MathMode::kStrict,
+      .prologue = to_prologue(object.attr("prologue")),
+      .channel_norm = to_channel_norm(object.attr("channel_norm")),
+      .statistics = to_statistics(object.attr("statistics"))};
   if (const nb::object second = object.attr("second"); !second.is_none()) {
     expect(second, "Second");
     problem.second = {tensor_field(second, "w"), tensor_field(second, "y"),
@@ -108,8 +150,13 @@ conv::PlanOptions to_plan_options(nb::handle object) {
 conv::Scalars to_scalars(nb::handle object) {
   if (object.is_none()) return {};
   expect(object, "Scalars");
-  return {field<double>(object, "alpha"), field<std::optional<double>>(object, "beta"),
-          field<double>(object, "gamma"), field<std::optional<double>>(object, "coefficient")};
+  return {field<double>(object, "alpha"),
+          field<std::optional<double>>(object, "beta"),
+          field<double>(object, "gamma"),
+          field<std::optional<double>>(object, "coefficient"),
+          field<std::optional<double>>(object, "prologue_coefficient"),
+          field<std::optional<double>>(object, "norm_coefficient"),
+          field<double>(object, "epsilon")};
 }
 
 }  // namespace kiln::python

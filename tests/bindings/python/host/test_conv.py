@@ -1,4 +1,5 @@
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -78,7 +79,7 @@ def test_compiling_in_the_background_loads_nothing(layer):
         ({"bias": None}, "b"),
         ({"y": image(2, 16, 5)}, "2x16x5x5"),
         ({"x": image(2, 4, 6)}, "2x4x6x6"),
-        ({"scale": array(16)}, "no operand 'scale'"),
+        ({"scale": array(16)}, "no operand 'scale'; it takes y, x, w, bias, and a workspace"),
     ],
 )
 def test_operands_that_dont_fit_launch_nothing(layer, changes, words):
@@ -97,3 +98,66 @@ def test_invalid_problems_name_the_field(layer):
         conv.Plan(conv.Problem(*tensors, epilogue=conv.Epilogue(activation="swish")))
     with pytest.raises(TypeError, match="Tensor"):
         conv.Plan(conv.Problem(array(4)))
+
+
+@pytest.fixture(scope="module")
+def fused(layer):
+    problem = replace(
+        layer[0],
+        prologue=conv.Prologue(a=True, per="image", activation="silu"),
+        channel_norm=conv.ChannelNorm("l2", weight=True),
+        statistics=conv.Statistics("image", norm_groups=4),
+    )
+    return problem, conv.Plan(problem, conv.Options(algorithm="direct"))
+
+
+def fused_operands(batch, size):
+    vectors = {name: array((batch, 16)) for name in ("mean", "variance", "next_a", "next_b")}
+    return vectors | {
+        "a": array((batch, 8)),
+        "normalized": image(batch, 16, size),
+        "x": image(batch, 8, size),
+        "y": image(batch, 16, size),
+        "w": image(16, 8, 3),
+        "bias": array(16),
+        "channel_norm_weight": array(16),
+    }
+
+
+def test_operands_of_gives_what_execute_takes(fused):
+    listed = conv.operands_of(fused[0])
+    tensors = {name: conv.Tensor.of(value) for name, value in fused_operands(2, 6).items()}
+    assert {operand.name: operand.tensor for operand in listed} == tensors
+    outputs = [operand.name for operand in listed if operand.role == "output"]
+    assert outputs == ["y", "normalized", "mean", "variance", "next_a", "next_b"]
+    gradient = conv.operands_of(conv.Problem(y=fused[0].y, pass_="bgrad"))
+    assert [operand[:2] for operand in gradient] == [("bias", "output"), ("y", "input")]
+
+
+def test_the_operands_of_fusions_follow_the_activations_sizes(fused):
+    _, plan = fused
+    operands = fused_operands(3, 5)
+    operands["workspace"] = array(plan.workspace_size(**operands) + 1, np.uint8)
+    before = launch_count()
+    for name, of_the_plan in fused_operands(2, 6).items():
+        if name in ("a", "next_b", "normalized"):
+            with pytest.raises(kiln.InvalidArgument, match=rf"the plan's {name} is f\d\d 3x"):
+                plan.execute(**operands | {name: of_the_plan})
+    assert launch_count() == before
+    plan.execute(**operands)
+    assert launch_count() > before
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        ({"window": conv.Window(padding="wrap")}, ValueError, "padding must be one of zeros, "),
+        ({"prologue": conv.Prologue(per="batch")}, ValueError, "one of channel, image, but is"),
+        ({"channel_norm": conv.ChannelNorm("group")}, ValueError, "one of rms, layer, l2"),
+        ({"statistics": conv.Statistics(norm_groups=3)}, ValueError, "divide the 16 output"),
+        ({"statistics": True}, TypeError, "kiln.conv.Statistics"),
+    ],
+)
+def test_invalid_fusions_name_the_field(layer, changes, error, words):
+    with pytest.raises(error, match=words):
+        conv.operands_of(replace(layer[0], **changes))
