@@ -65,8 +65,12 @@ class Cli : public testing::Test {
   // The shape and values that the reference gives.
   [[nodiscard]] std::pair<Shape, Values> conv(const std::string& arguments) const {
     EXPECT_TRUE(kiln("conv --device cpu --output result.npy " + arguments).is(0));
-    const Array array = read_npy(folder / "result.npy");
-    fs::remove(folder / "result.npy");
+    return take("result.npy");
+  }
+
+  [[nodiscard]] std::pair<Shape, Values> take(const std::string& name) const {
+    const Array array = read_npy(folder / name);
+    fs::remove(folder / name);
     Values values(array.size());
     for (std::size_t i = 0; i < values.size(); ++i)
       values[i] = value_at(array, static_cast<std::int64_t>(i));
@@ -120,6 +124,42 @@ TEST_F(Cli, ConvRunsEveryPass) {
             (Values{55, 88, 121}));
 }
 
+TEST_F(Cli, ConvAppliesThePrologueThenUpsamplesThenPads) {
+  save("x.npy", {2, 1, 2}, {1, 2, 3, -4});
+  save("w.npy", {1, 1, 1}, {1});
+  save("a.npy", {2, 1, 1}, {10, 2});
+  save("b.npy", {2, 1}, {1, 0});
+  const std::string layer = "--input x.npy --weight w.npy ";
+  EXPECT_EQ(conv(layer + "--prologue-a a.npy --prologue-b b.npy --prologue-activation leaky_relu "
+                         "--prologue-coefficient 0.5 --pad 1:0")
+                .second,
+            (Values{0, 11, 21, 0, 6, -4}));
+  EXPECT_EQ(conv(layer + "--prologue-b w.npy --upsample 2 --pad 2:0 --padding-mode reflect").second,
+            (Values{3, 2, 2, 2, 3, 3, -3, 4, 4, 4, -3, -3}));
+}
+
+TEST_F(Cli, ConvSavesTheChannelNormAndTheStatistics) {
+  save("x.npy", {1, 2, 2}, {3, -4, 7, 0});  // channels-last, as are the results
+  save("w.npy", {2, 1, 2}, {1, 0, 0, 1});
+  save("g.npy", {2}, {10, 20});
+  save("h.npy", {2}, {1, 2});
+  const std::string layer = "--input x.npy --weight w.npy --layout channels_last --epsilon 0 ";
+  const std::string norm = "--channel-norm l2 --channel-norm-weight g.npy ";
+  EXPECT_EQ(
+      conv(layer + norm +
+           "--normalized n.npy --statistics image --mean m.npy --variance v.npy "
+           "--norm-groups 2 --norm-weight g.npy --norm-bias h.npy --next-a a.npy --next-b b.npy")
+          .second,
+      (Values{3, -4, 7, 0}));
+  EXPECT_EQ(take("n.npy"), std::pair(Shape{1, 2, 2}, Values{6, -16, 10, 0}));
+  EXPECT_EQ(take("m.npy"), std::pair(Shape{1, 2}, Values{5, -2}));
+  EXPECT_EQ(take("v.npy").second, (Values{4, 4}));
+  EXPECT_EQ(take("a.npy").second, (Values{5, 10}));
+  EXPECT_EQ(take("b.npy").second, (Values{-24, 22}));
+  EXPECT_EQ(conv(layer + norm + "--channel-norm-activation relu --channel-norm-in-place").second,
+            (Values{6, 0, 10, 0}));
+}
+
 TEST_F(Cli, ConvKeepsChannelsLastAndRoundsToTheType) {
   save("x.npy", {1, 3, 2}, {1, 2, 3, 4, 5, 257});
   save("w.npy", {2, 1, 2}, {1, 0, 0, 1});
@@ -169,6 +209,15 @@ TEST_F(Cli, AnOptionThatCannotApplyIsRefused) {
            {both + "--tune", "launches no kernel"},
            {both + "--algorithm fft", "--target"},
            {both + "--activation relu --coefficient 6", "--coefficient"},
+           {both + "--prologue-activation relu --prologue-coefficient 6", "--prologue-coefficient"},
+           {both + "--prologue-per image", "--prologue-a"},
+           {both + "--epsilon 1", "--channel-norm"},
+           {both + "--channel-norm rms", "--normalized"},
+           {both + "--mean m.npy", "--statistics"},
+           {both + "--statistics image", "--mean"},
+           {both + "--statistics image --norm-groups 0 --next-a a.npy", "at least 1"},
+           {both + "--statistics image --mean ./y.npy", "--output and --mean name the same file"},
+           {both + "--statistics image --variance x.npy", "choose another --variance"},
            {both + "--beta 2", "--residual"},
            {both + "--seed 2", "--fill"},
            {both + "--bias ''", "--bias: the value is empty"},

@@ -36,9 +36,7 @@ struct Prepared {
 std::unique_ptr<Prepared> prepare(const conv::Problem& problem) {
   auto prepared = std::make_unique<Prepared>();
   prepared->data = tools::HostData::generate({problem}, tools::Fill::kGaussian, 1);
-  if (problem.epilogue.expression.empty() &&
-      (!problem.prologue || problem.prologue->expression.empty()) &&
-      (!problem.second || problem.second->epilogue.expression.empty())) {
+  if (tools::has_reference(problem)) {
     prepared->expectation.emplace(prepared->data, kRowReferenceBudget);
   }
   return prepared;

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/file.h"
+#include "base/output.h"
 #include "base/text.h"
 #include "cli/conv_inputs.h"
 #include "cli/outputs.h"
@@ -24,6 +25,8 @@ using Json = nlohmann::ordered_json;
 
 // Every output is checked up to about a second of one core's work.
 constexpr double kReferenceBudget = 2e9;
+// Stands for the id of whichever tensor the pass writes.
+constexpr OperandId kMainOutput = 0;
 
 struct ConvArguments {
   ConvInputs inputs;
@@ -91,19 +94,18 @@ conv::Plan prepare(KernelManager& manager, const conv::Problem& problem,
   return plan;
 }
 
-tools::HostTensor run_on_cpu(const tools::HostData& data, const ConvArguments& arguments,
-                             Report& report) {
+tools::Outputs run_on_cpu(const tools::HostData& data, const ConvArguments& arguments,
+                          Report& report) {
   if (!arguments.target.empty()) {
     KernelManager manager;
     prepare(manager, data.call.problem, arguments, std::nullopt, report);
   }
   const Clock::time_point start = Clock::now();
-  tools::HostTensor output(conv::output_of(data.call.problem));
-  data.reference().write(output.data());
+  tools::Outputs outputs = data.expected();
   const double milliseconds = milliseconds_since(start);
   report.add("cpu", fmt::format("the reference took {:.0f} ms; nothing was launched", milliseconds),
              {{"launched", false}, {"reference_ms", milliseconds}});
-  return output;
+  return outputs;
 }
 
 // New, since process ids repeat, and private like a reproducer, since it holds the user's data.
@@ -155,8 +157,8 @@ void verify(const tools::HostData& data, const tools::DeviceData& device, const 
                           verdict.describe(), folder.string()));
 }
 
-tools::HostTensor run_on_gpu(const tools::HostData& data, const ConvArguments& arguments,
-                             Report& report) {
+tools::Outputs run_on_gpu(const tools::HostData& data, const ConvArguments& arguments,
+                          Report& report) {
   if (device_count() == 0) {
     throw Error(ErrorCode::kNoDriver, "found no GPU; --device cpu runs the reference instead");
   }
@@ -171,15 +173,59 @@ tools::HostTensor run_on_gpu(const tools::HostData& data, const ConvArguments& a
   const tools::DeviceData device(data, {.workspace = workspace, .sets = sets}, memory, stream);
   device.reset(workspace);
   plan.execute(device.operands(workspace), stream, device.execute_options());
-  tools::HostTensor output = device.output();
+  tools::Outputs outputs = device.outputs();
   if (arguments.verify) verify(data, device, plan, manager, arguments, report);
-  if (arguments.time && output.bytes() > 0) {
+  if (arguments.time && conv::output_of(problem).span_bytes() > 0) {
     const double us = device.time(plan);
     const double tflops = 2e-6 * tools::multiply_adds(problem) / us;
     report.add("time", fmt::format("{:.2f} us, {:.1f} TFLOP/s", us, tflops),
                {{"us", us}, {"tflops", tflops}});
   }
-  return output;
+  return outputs;
+}
+
+std::vector<OperandFile> output_files(const ConvArguments& arguments) {
+  std::vector<OperandFile> files = arguments.inputs.fusions.outputs();
+  files.insert(files.begin(), {kMainOutput, "--output", arguments.output});
+  std::erase_if(files, [](const OperandFile& file) { return file.path.empty(); });
+  return files;
+}
+
+void check_output_files(std::span<const OperandFile> files, const ConvInputs& inputs) {
+  std::map<std::filesystem::path, std::string> options;
+  for (const auto& [id, option, path] : files) {
+    check_output_file(option, path, inputs.files());
+    if (std::filesystem::is_character_file(path)) continue;  // such as /dev/null
+    const auto [other, is_new] =
+        options.emplace(std::filesystem::weakly_canonical(std::filesystem::absolute(path)), option);
+    if (!is_new)
+      throw UsageError(fmt::format("{} and {} name the same file", other->second, option));
+  }
+}
+
+void save(std::span<const OperandFile> files, const tools::Outputs& results,
+          const tools::HostData& data, const ConvInputs& inputs, Report& report) {
+  std::vector<tools::Array> arrays;
+  for (const OperandFile& file : files) {
+    const tools::HostTensor& result =
+        results.at(file.id == kMainOutput ? output_of(data.call).id : file.id);
+    check_result_range(data, result);
+    arrays.push_back(inputs.to_array(result));
+  }
+  Outputs outputs;
+  for (std::size_t i = 0; i < files.size(); ++i)
+    outputs.add(files[i].path, tools::format_npy(arrays[i]));
+  outputs.commit();
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    std::string key = files[i].option.substr(2);
+    std::ranges::replace(key, '-', '_');
+    Json fields = {{key, files[i].path}};
+    if (files[i].id == kMainOutput) fields["shape"] = arrays[i].shape;
+    report.add("output",
+               fmt::format("{}: {} ({})", files[i].path, to_string(arrays[i].type),
+                           fmt::join(arrays[i].shape, ", ")),
+               fields);
+  }
 }
 
 void check_usage(const ConvArguments& arguments) {
@@ -197,34 +243,31 @@ void check_usage(const ConvArguments& arguments) {
     throw UsageError(
         "--device cpu makes no plan, so --explain, --algorithm and --runtime-shapes need --target");
   }
-  if (!arguments.inputs.expression.empty() && (on_cpu || arguments.verify)) {
+  const ConvInputs& inputs = arguments.inputs;
+  if (!(inputs.expression + inputs.fusions.prologue.expression).empty() &&
+      (on_cpu || arguments.verify)) {
     throw Error(ErrorCode::kUnsupported,
-                "the reference can't evaluate an --expression, for --verify or --device cpu");
+                "the reference can't evaluate an --expression or a --prologue-expression, for "
+                "--verify or --device cpu");
   }
-  if (arguments.output.empty() && arguments.inputs.fill.empty() && !arguments.verify &&
-      !arguments.time) {
+  if (!inputs.fill.empty() || arguments.verify || arguments.time) return;
+  if (output_files(arguments).empty()) {
     throw UsageError("--output is required, unless --verify, --time or --fill is given");
   }
+  inputs.fusions.check_results_are_saved();
 }
 
 int convolve(const ConvArguments& arguments) {
   check_usage(arguments);
-  const bool saves = !arguments.output.empty();
-  if (saves) check_output_file("--output", arguments.output, arguments.inputs.files());
+  const std::vector<OperandFile> files = output_files(arguments);
+  check_output_files(files, arguments.inputs);
   const tools::HostData data = arguments.inputs.load();
   Report report(arguments.json);
   report.add("problem", describe(data.call.problem), {{"problem", describe(data.call.problem)}});
-  const tools::HostTensor output = arguments.device == "cpu" ? run_on_cpu(data, arguments, report)
-                                                             : run_on_gpu(data, arguments, report);
-  if (saves || arguments.verify) check_result_range(data, output);
-  if (saves) {
-    const tools::Array array = arguments.inputs.to_array(output);
-    tools::write_npy(arguments.output, array);
-    report.add("output",
-               fmt::format("{}: {} ({})", arguments.output, to_string(array.type),
-                           fmt::join(array.shape, ", ")),
-               {{"output", arguments.output}, {"shape", array.shape}});
-  }
+  const tools::Outputs results = arguments.device == "cpu" ? run_on_cpu(data, arguments, report)
+                                                           : run_on_gpu(data, arguments, report);
+  if (arguments.verify) check_result_range(data, results.at(output_of(data.call).id));
+  save(files, results, data, arguments.inputs, report);
   report.finish();
   return kSuccess;
 }

@@ -41,25 +41,46 @@ Tensor as_array(const Tensor& tensor, Layout layout) {
                         Layout::kChannelsFirst);
 }
 
-conv::Activation activation_named(const std::string& name) {
-  const std::optional<conv::Activation> activation =
-      conv::parse_activation(name == "none" ? "identity" : name);
-  if (activation && *activation != conv::Activation::kExpression) return *activation;
-  throw UsageError(
-      "--activation must be identity, relu, clipped_relu, leaky_relu, elu, sigmoid, tanh, gelu or "
-      "silu, not " +
-      quote(name));
+// Which of a problem's three types an operand has.
+enum class OperandKind : std::uint8_t { kData, kVector, kCoefficient };
+
+OperandKind kind_of(OperandId id) {
+  switch (id) {
+    case conv::kX:
+    case conv::kW:
+    case conv::kDy:
+    case conv::kW1:
+    case conv::kZ:
+    case conv::kZ1: return OperandKind::kData;
+    case conv::kPrologueA:
+    case conv::kPrologueB: return OperandKind::kCoefficient;
+    default: return OperandKind::kVector;
+  }
 }
 
-bool is_vector(OperandId id) {
-  return id == conv::kBias || id == conv::kScale || id == conv::kBias1 || id == conv::kScale1;
+bool is_pair(const ConvInputs& given) {
+  return !given.second.weight.empty() || !given.second.weight_shape.empty();
 }
 
-bool has_coefficient(const conv::Epilogue& epilogue) {
-  using enum conv::Activation;
-  return epilogue.activation == kClippedRelu || epilogue.activation == kLeakyRelu ||
-         epilogue.activation == kElu ||
-         epilogue.expression.find("coefficient") != std::string::npos;
+std::vector<OperandFile> operand_files(const ConvInputs& given) {
+  std::vector<OperandFile> files = {
+      {conv::kX, "--input", given.input},
+      {conv::kW, "--weight", given.first.weight},
+      {conv::kDy, "--grad-output", given.grad_output},
+      {conv::kBias, "--bias", given.first.bias},
+      {conv::kScale, "--scale", given.first.scale},
+      {conv::kW1, "--weight1", given.second.weight},
+      {conv::kBias1, "--bias1", given.second.bias},
+      {conv::kScale1, "--scale1", given.second.scale},
+      {is_pair(given) ? conv::kZ1 : conv::kZ, "--residual", given.residual}};
+  std::ranges::copy(given.fusions.inputs(), std::back_inserter(files));
+  return files;
+}
+
+std::vector<std::int64_t> squeezed(const auto& shape) {
+  std::vector<std::int64_t> axes(shape.begin(), shape.end());
+  std::erase(axes, 1);
+  return axes;
 }
 
 // Turns the options into a call and its data.
@@ -86,32 +107,32 @@ class Loader {
     if (!std::isfinite(given.alpha) || !std::isfinite(given.beta.value_or(0))) {
       throw UsageError("--alpha and --beta must be finite");
     }
-    pair_ = !given.second.weight.empty() || !given.second.weight_shape.empty();
+    pair_ = is_pair(given);
     if (!pair_ && given.second != ConvInputs::Layer{}) {
       throw UsageError("the options of a second convolution need --weight1 or --weight1-shape");
     }
-    name(conv::kX, "--input", given.input);
-    name(conv::kW, "--weight", given.first.weight);
-    name(conv::kDy, "--grad-output", given.grad_output);
-    name(conv::kBias, "--bias", given.first.bias);
-    name(conv::kScale, "--scale", given.first.scale);
-    name(conv::kW1, "--weight1", given.second.weight);
-    name(conv::kBias1, "--bias1", given.second.bias);
-    name(conv::kScale1, "--scale1", given.second.scale);
-    name(pair_ ? conv::kZ1 : conv::kZ, "--residual", given.residual);
-    precision_ = given.dtype.empty() ? tools::Precision{widest(false).value_or(DataType::kF16)}
-                                     : parse_option("--dtype", given.dtype, tools::parse_precision);
+    for (const auto& [id, option, path] : operand_files(given)) {
+      sources_[id] = {option, path};
+      if (!path.empty() && path != kFill) sources_[id].array = tools::read_npy(path);
+    }
+    precision_ = given.dtype.empty()
+                     ? tools::Precision{widest(OperandKind::kData).value_or(DataType::kF16)}
+                     : parse_option("--dtype", given.dtype, tools::parse_precision);
   }
 
   [[nodiscard]] tools::HostData load() const {
     tools::Call call{conv::validated(problem())};
+    const auto takes = [](const conv::Epilogue& epilogue) {
+      return has_coefficient(epilogue.activation, epilogue.expression);
+    };
     const auto& second = call.problem.second;
-    if (given_.coefficient && !has_coefficient(call.problem.epilogue) &&
-        !(second && has_coefficient(second->epilogue))) {
+    if (given_.coefficient && !takes(call.problem.epilogue) &&
+        !(second && takes(second->epilogue))) {
       throw UsageError(
           "--coefficient needs clipped_relu, leaky_relu, elu or an --expression of it");
     }
     call.scalars.coefficient = call.second.coefficient = given_.coefficient;
+    given_.fusions.add_to(call.scalars, call.problem);
     conv::Scalars& last = pair_ ? call.second : call.scalars;
     last.alpha = given_.alpha;
     last.beta = given_.beta;
@@ -149,23 +170,27 @@ class Loader {
     std::optional<tools::Array> array;
   };
 
-  void name(OperandId id, const std::string& option, const std::string& path) {
-    sources_[id] = {option, path};
-    if (!path.empty() && path != kFill) sources_[id].array = tools::read_npy(path);
-  }
-
-  // A vector may have axes of size 1 around it, as it has for broadcasting.
+  // Vectors may have axes of size 1 around them, as they have for broadcasting.
   static bool fits(const tools::Array& array, const Dims& shape) {
-    if (shape.size() > 1) return std::ranges::equal(array.shape, shape);
-    return std::ssize(array) == shape[0] &&
-           std::ranges::count_if(array.shape, [](std::int64_t size) { return size > 1; }) <= 1;
+    return shape.size() > 2 ? std::ranges::equal(array.shape, shape)
+                            : squeezed(array.shape) == squeezed(shape);
   }
 
-  // A type that loses nothing of the arrays, among the vectors or among the others.
-  [[nodiscard]] std::optional<DataType> widest(bool vectors) const {
+  // For each image if a file of the prologue holds more than a value for each channel of `source`.
+  [[nodiscard]] conv::Per prologue_per(const Tensor& source) const {
+    const auto is_longer = [&](OperandId id) {
+      const std::optional<tools::Array>& array = sources_.at(id).array;
+      return array && std::ssize(*array) > source.shape[1];
+    };
+    return is_longer(conv::kPrologueA) || is_longer(conv::kPrologueB) ? conv::Per::kImageAndChannel
+                                                                      : conv::Per::kChannel;
+  }
+
+  // A type that loses nothing of the arrays of one kind.
+  [[nodiscard]] std::optional<DataType> widest(OperandKind kind) const {
     std::optional<DataType> result;
     for (const auto& [id, source] : sources_) {
-      if (!source.array || is_vector(id) != vectors) continue;
+      if (!source.array || kind_of(id) != kind) continue;
       DataType type = source.array->type;
       if (type < DataType::kF16) type = size_of(type) > 2 ? DataType::kF64 : DataType::kF32;
       result = !result || *result == type ? type : std::max({*result, type, DataType::kF32});
@@ -206,7 +231,10 @@ class Loader {
     conv::Window result{.stride = sizes("--stride" + suffix, layer.stride),
                         .dilation = sizes("--dilation" + suffix, layer.dilation),
                         .groups = layer.groups,
-                        .flip = given_.flip};
+                        .flip = given_.flip,
+                        .padding = parse_option("--padding-mode" + suffix, layer.padding_mode,
+                                                tools::parse_padding_mode),
+                        .upsample = sizes("--upsample" + suffix, layer.upsample)};
     parse_option("--pad" + suffix, layer.pad,
                  [&](auto text) { tools::parse_padding(text, result); });
     return result;
@@ -216,7 +244,7 @@ class Loader {
                                         bool last) const {
     conv::Epilogue result{.bias = !layer.bias.empty(), .scale = !layer.scale.empty()};
     if (given_.dtype.empty() && size_of(output.type) == 2 &&
-        widest(true).value_or(output.type) != output.type) {
+        widest(OperandKind::kVector).value_or(output.type) != output.type) {
       result.vector_type = DataType::kF32;
     }
     if (last && !given_.residual.empty()) result.residual = output;
@@ -225,8 +253,8 @@ class Loader {
     if (name.empty() && !given_.expression.empty()) {
       result.activation = conv::Activation::kExpression;
       result.expression = given_.expression;
-    } else if (!name.empty()) {
-      result.activation = activation_named(name);
+    } else {
+      result.activation = activation_named("--activation", name);
     }
     return result;
   }
@@ -264,6 +292,8 @@ class Loader {
       const Tensor y = tensor(conv::output_shape(result.y.shape, w.shape, second));
       result.second = {w, y, second, epilogue(given_.second, y, true)};
     }
+    const bool reads_x = pass_ == Pass::kForward || pass_ == Pass::kBackwardFilter;
+    given_.fusions.add_to(result, prologue_per(reads_x ? result.x : result.y));
     return result;
   }
 
@@ -288,6 +318,9 @@ void declare_layer(Command& command, ConvInputs::Layer& layer, const std::string
   add("--scale{}", &layer.scale, "A factor for each output channel");
   add("--stride{}", &layer.stride, "For all axes, or for each, as in 2x1");
   add("--pad{}", &layer.pad, "low or low:high, as in 1x0:1x2");
+  add("--padding-mode{}", &layer.padding_mode, "zeros, reflect, replicate or circular");
+  add("--upsample{}", &layer.upsample,
+      "How often each pixel of the input is repeated, as in 1x2x2");
   add("--dilation{}", &layer.dilation, "For all axes, or for each");
   add("--groups{}", &layer.groups, "How many groups the channels form");
   add("--activation{}", &layer.activation,
@@ -321,13 +354,14 @@ void ConvInputs::declare(Command& command) {
       .optional("--seed", &seed, "For --fill")
       .needs({"--beta"}, "--residual")
       .needs({"--seed"}, "--fill");
+  fusions.declare(command);
 }
 
 std::vector<std::filesystem::path> ConvInputs::files() const {
-  std::vector<std::filesystem::path> paths = {input,         grad_output, residual,
-                                              first.weight,  first.bias,  first.scale,
-                                              second.weight, second.bias, second.scale};
-  std::erase(paths, kFill);
+  std::vector<std::filesystem::path> paths;
+  for (const OperandFile& file : operand_files(*this)) {
+    if (!file.path.empty() && file.path != kFill) paths.emplace_back(file.path);
+  }
   return paths;
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/command.h"
+#include "cli/conv_fusions.h"
 #include "verify/host_data.h"
 
 namespace kiln::cli {
@@ -15,6 +15,7 @@ struct ConvInputs {
   struct Layer {
     std::string weight, weight_shape, bias, scale;
     std::string stride = "1", pad = "0", dilation = "1";
+    std::string padding_mode = "zeros", upsample = "1";
     std::int64_t groups = 1;
     std::string activation;
     bool operator==(const Layer&) const = default;
@@ -28,6 +29,7 @@ struct ConvInputs {
   std::string expression;
   double alpha = 1;
   std::optional<double> beta, coefficient;
+  ConvFusions fusions;
   std::string dtype;
   std::string layout = "channels_first";
   std::string fill;

@@ -61,7 +61,7 @@ void check_result_range(const tools::HostData& data, const tools::HostTensor& ou
   };
   const DataType type = output.layout().type;
   // An expression can make either by itself, as logf(v) does, but in f16 overflow is far likelier.
-  const bool expression = !data.call.problem.epilogue.expression.empty();
+  const bool expression = !tools::has_reference(data.call.problem);
   const bool infinite = (!expression || type == DataType::kF16) && has_infinity(output);
   const bool cancelled = !expression && has_nan(output) && !any_input(has_nan);
   if ((infinite || cancelled) && !any_input(has_infinity)) {
