@@ -56,3 +56,8 @@ kiln_emulate_tests(conv_random_gpu_test emulated.sm_80. *.EachAlgorithmInEachPas
 kiln_emulate_tests(conv_api_gpu_test emulated. ConvDeployment.*)
 kiln_emulate_tests(find_gpu_test emulated. -*AtFullSize*)
 kiln_emulate_tests(compiler_gpu_test emulated. StandardHeaders.*)
+
+add_test(NAME emulated.Examples.DecoderBlock
+         COMMAND ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulate $<TARGET_FILE:decoder_block>)
+set_tests_properties(emulated.Examples.DecoderBlock PROPERTIES
+  LABELS emulated PASS_REGULAR_EXPRESSION "Every output is within")

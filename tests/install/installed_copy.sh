@@ -21,6 +21,7 @@ kiln/bin/kiln --version
 built/embedded
 built/examples/convolution | tee by_cmake
 grep -q '^wgrad: ' by_cmake
+built/examples/decoder_block
 built/examples/graph_executor examples/softmax.kpack
 built/examples/from_c
 
