@@ -153,6 +153,13 @@ TEST(Table, StatesWhatSurroundsTheConvolution) {
   EXPECT_EQ(second.statistics, conv::Statistics{});
 }
 
+TEST(Table, AColumnsNameMayBeWrittenAsWords) {
+  const std::string row = "1,8,16,9,3,1,fwd,reflect,,,,rms,image,4";
+  for (const char* gap : {" ", "-"}) {
+    EXPECT_EQ(summary(replaced(kFusedHeader, "_", gap) + row), summary(kFusedHeader + row));
+  }
+}
+
 TEST(Table, SaysWhatIsWrongWithAFusion) {
   const auto row = [](const std::string& cells) { return kFusedHeader + "1,8,16,9,3,1," + cells; };
   expect_refusals({{row("fwd,mirror"), "column 'padding_mode': expected zeros, reflect"},

@@ -100,7 +100,7 @@ void check_unknown(const std::string& column, const TableCells& table, std::stri
                        [&](std::string_view known) { return !table.columns.contains(known); });
   const std::string hint = suggestion(column, kColumns);
   const std::string_view stem =
-      std::string_view(column).substr(0, column.find_last_not_of("0123456789_ ") + 1);
+      std::string_view(column).substr(0, column.find_last_not_of("0123456789_") + 1);
   if (contains(kEpilogueWords, stem)) {
     refuse("; passes and epilogue1 say that, as in fwd_bias_relu, dgrad or bias_relu");
   }
@@ -118,7 +118,8 @@ void check_unknown(const std::string& column, const TableCells& table, std::stri
 void read_columns(const CsvRow& header, std::string_view name, TableCells& table) {
   std::vector<std::string> unknown;
   for (std::size_t i = 0; i < header.cells.size(); ++i) {
-    const std::string column = lower_case(header.cells[i]);
+    std::string column = lower_case(header.cells[i]);
+    std::ranges::replace_if(column, [](char c) { return c == ' ' || c == '-'; }, '_');
     if (!contains(kColumns, column)) {
       if (!column.empty() && !contains(kNoteWords, column)) unknown.push_back(column);
     } else if (!table.columns.emplace(column, i).second) {
