@@ -40,10 +40,11 @@ KILN_CONSTEXPR int count_row_blocks(const Shape& shape) {
   return static_cast<int>(shape.taps()) * ceil_div(shape.c, hopper::kBlockRows);
 }
 
+// A layer is one slice of one group.
 KILN_CONSTEXPR hopper::TileCounts count_tiles(const Shape& shape, const hopper::Tiling& tiling,
                                               int slices) {
   return {ceil_div(count_row_blocks(shape), tiling.tile_blocks()),
-          ceil_div(shape.k, tiling.columns), slices};
+          ceil_div(shape.k, tiling.columns), slices * shape.groups};
 }
 
 }  // namespace kiln::device::wgrad

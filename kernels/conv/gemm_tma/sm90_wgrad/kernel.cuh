@@ -4,7 +4,8 @@
 #include "device/pipeline/sm90_tma_gemm.cuh"
 
 // The filter gradient. Rows are the taps and channels of x, columns are the channels of dy, and
-// the reduction runs over pixels. It is long and the tiles are few, so it is cut into slices.
+// the reduction runs over pixels. It is long and the tiles are few, so it is cut into slices. A
+// box may run on into the next group's channels, whose rows and columns are never stored.
 namespace kiln::device::wgrad {
 
 using namespace hopper;
@@ -14,6 +15,7 @@ class Operands {
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr Tiling kTiling = kConfig.tiling;
   static constexpr int kElementBytes = sizeof(typename Layer::In);
+  static constexpr int kGroups = Layer::kShape.groups;
   static constexpr int kRank = Layer::kShape.rank;
   static constexpr int kBlocks = kTiling.tile_blocks();
   static constexpr int kColumnBoxes = kConfig.column_boxes();
@@ -25,7 +27,7 @@ class Operands {
   using Stages = Ring<kTiling.stages, kStageBytes, kTiling.pair()>;
 
   struct Rows {
-    int channel;  // past the last one for a block that doesn't exist, which then loads zeros
+    int channel;  // past the last one for a block that doesn't exist
     Point<int> tap;
   };
 
@@ -43,8 +45,8 @@ class Operands {
     }
     KILN_INLINE Location column(int index) const {
       const int k = tile.column * kTiling.columns + index;
-      const i64 offset =
-          k * operands.shape_.w_strides.outer + tile.layer * operands.params_.common.slice_stride;
+      const i64 offset = (group(tile) * operands.shape_.k + k) * operands.shape_.w_strides.outer +
+                         slice(tile.layer) * operands.params_.common.slice_stride;
       return {offset, offset, k < operands.shape_.k};
     }
   };
@@ -57,9 +59,9 @@ class Operands {
     constexpr Tiling tiling = kTiling;
     return count_tiles(shape_, tiling, params_.common.slices);
   }
-  KILN_INLINE Range steps(int slice) const {
+  KILN_INLINE Range steps(int layer) const {
     return Range{0, count_steps(shape_, kConfig.channels_first, kElementBytes)}.part(
-        slice, params_.common.slices);
+        slice(layer), params_.common.slices);
   }
   KILN_INLINE Destination destination(const Tile& tile, const Shape&) const {
     return {*this, tile};
@@ -88,6 +90,9 @@ class Operands {
   KILN_INLINE void skip(const Tile& tile) { ring_.skip(tile.steps.size()); }
 
  private:
+  static KILN_INLINE int group(const Tile& tile) { return static_cast<u32>(tile.layer) % kGroups; }
+  static KILN_INLINE int slice(u32 layer) { return layer / kGroups; }
+
   KILN_INLINE Rows rows(const Tile& tile, int index) const {
     const u32 block = tile.row * kBlocks + index;
     Point<int> tap = filter_tap<int>(shape_, block / kChannelBlocks);
@@ -112,7 +117,8 @@ class Operands {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const int block = kShared ? blockIdx.x % 2 * kOwn + i : i;
-      const auto [channel, tap] = rows(tile, block);
+      const auto [in_group, tap] = rows(tile, block);
+      const int channel = group(tile) * shape_.c + in_group;
       const u32 to = ring_.buffer() + block * kBoxBytes;
       if constexpr (kConfig.channels_first) {
         load_box<kShared>(to, params_.row_map, ring_.full(), corner.at[0], channel, corner.outer);
@@ -133,7 +139,7 @@ class Operands {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const int box = kShared ? blockIdx.x % 2 * kOwn + i : i;
-      const int channel = tile.column * kTiling.columns + box * kBlockRows;
+      const int channel = group(tile) * shape_.k + tile.column * kTiling.columns + box * kBlockRows;
       const u32 to = ring_.buffer() + (kBlocks + box) * kBoxBytes;
       if constexpr (kConfig.channels_first) {
         load_box<kShared>(to, params_.column_map, ring_.full(), point.at[0], channel, point.outer);

@@ -1,3 +1,5 @@
+#include <set>
+
 #include "conv/cost/finalists.h"
 #include "conv/gemm_tma/cost.h"
 #include "conv/gemm_tma/sm90_wgrad/config.h"
@@ -16,9 +18,21 @@ using hopper::Activations;
 using hopper::Tiling;
 using hopper::WindowStream;
 
-std::string refusal(const Request& request) {
-  if (request.shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
+// The tensor maps span all the groups.
+Request ungrouped(Request request) {
+  device::Shape& shape = request.shape;
+  shape.c *= shape.groups;
+  shape.k *= std::exchange(shape.groups, 1);
+  return request;
+}
+
+std::string refusal(const Request& grouped) {
+  const device::Shape& shape = grouped.shape;
+  if (shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
+  const Request request = ungrouped(grouped);
   if (std::string why = hopper::refusal(request); !why.empty()) return why;
+  if (shape.groups > 1 && (shape.c | shape.k) * request.element_bytes() % kVectorBytes != 0)
+    return "TMA needs each group to start on a multiple of 16 bytes";
   if (!request.element().transposes) return "wgmma transposes only f16 and bf16 operands";
   if (std::string why = WindowStream::of_source(request).refusal(); !why.empty()) return why;
   return WindowStream::of_y(request).refusal();
@@ -46,13 +60,13 @@ i64 count_steps(const Request& request) {
                                     request.element_bytes());
 }
 
-// Enough to fill the GPU once.
-SplitK split_k_for(const Request& request, const Tiling& tiling, bool splits_k) {
+// Enough to fill the GPU `waves` times. With none, the kernel finishes alone.
+SplitK split_k_for(const Request& request, const Tiling& tiling, int waves) {
   const i64 ctas =
       count_tiles(request.shape, tiling, 1).paired(tiling.multicast).total() * tiling.cluster();
-  const i64 wanted = std::min(hopper::capacity(tiling, request.device) / ctas,
+  const i64 wanted = std::min(i64{waves} * hopper::capacity(tiling, request.device) / ctas,
                               count_steps(request) / tiling.split);
-  return {request, splits_k ? std::max<i64>(wanted, 1) : 0};
+  return {request, waves > 0 ? std::max<i64>(wanted, 1) : 0};
 }
 
 bool fit(Config& config, const Request& partial, int slices) {
@@ -63,11 +77,12 @@ bool fit(Config& config, const Request& partial, int slices) {
   return hopper::fit(tiling, partial, config.stage_bytes(), 0, steps * rounds);
 }
 
-std::optional<Steps> build(Config config, bool splits_k, const Request& original) {
-  const SplitK slices = split_k_for(original, config.tiling, splits_k);
+std::optional<Steps> build(Config config, int waves, const Request& original) {
+  const SplitK slices = split_k_for(original, config.tiling, waves);
   const Request request = slices.request();
   if (!fit(config, request, slices.count())) return std::nullopt;
-  const WindowStream x = WindowStream::of_source(request), dy = WindowStream::of_y(request);
+  const Request whole = ungrouped(request);
+  const WindowStream x = WindowStream::of_source(whole), dy = WindowStream::of_y(whole);
   config.flat_x = x.is_flat();
   config.flat_y = dy.is_flat();
   config.channels_first = is_channels_first(request);
@@ -103,22 +118,38 @@ std::optional<Cost> fit_and_estimate(const Request& request, Config config, cons
   return hopper::estimate(request, tiling, work) + slices.cost();
 }
 
+// Each is the most that some number of boxes holds, or less if that cuts the channels evenly.
+std::set<int> columns_for(int channels) {
+  std::set<int> all;
+  for (int most = 64; most <= 256; most += 64)
+    all.insert(round_up(ceil_div(channels, ceil_div(channels, most)), channels > most ? 16 : 8));
+  return all;
+}
+
+std::string split_k_name(int waves) {
+  return waves == 0 ? "" : waves == 1 ? "/split_k" : "/split_k/waves" + std::to_string(waves);
+}
+
 std::vector<Variant> variants(const Request& request) {
+  constexpr int kMostWaves = 3;
   struct Choice {
     Config config;
-    bool splits_k;
+    int waves;
   };
   Finalists<Choice> finalists;
+  const std::set<int> widths = columns_for(request.shape.k);
   for (Tiling tiling :
        hopper::arrangements(request, device::wgrad::count_row_blocks(request.shape), 1)) {
     if (tiling.pingpong) continue;  // a CTA rarely has a second tile
-    for (int most = 64; most <= std::min(256, round_up(request.shape.k, 64)); most += 64) {
-      tiling.columns = std::min(most, round_up(request.shape.k, 8));
-      for (const bool splits_k : {false, true}) {
-        const SplitK slices = split_k_for(request, tiling, splits_k);
-        if (splits_k != slices.uses_workspace()) continue;
+    for (const int columns : widths) {
+      tiling.columns = columns;
+      int fewer = 0;
+      for (int waves = 0; waves <= (tiling.split > 1 ? 1 : kMostWaves); ++waves) {
+        const SplitK slices = split_k_for(request, tiling, waves);
+        if (waves > 0 && (!slices.uses_workspace() || slices.count() == fewer)) continue;
+        if (waves > 0) fewer = slices.count();
         if (const auto cost = fit_and_estimate(request, {tiling}, slices))
-          finalists.offer(*cost, {{tiling}, splits_k});
+          finalists.offer(*cost, {{tiling}, waves});
       }
       finalists.end_arrangement();
     }
@@ -126,9 +157,9 @@ std::vector<Variant> variants(const Request& request) {
 
   std::vector<Variant> all;
   for (const auto& [cost, choice] : finalists.take()) {
-    all.push_back({hopper::name_of(choice.config.tiling) + (choice.splits_k ? "/split_k" : ""),
-                   cost, split_k_for(request, choice.config.tiling, choice.splits_k).workspace(),
-                   std::bind_front(build, choice.config, choice.splits_k)});
+    all.push_back({hopper::name_of(choice.config.tiling) + split_k_name(choice.waves), cost,
+                   split_k_for(request, choice.config.tiling, choice.waves).workspace(),
+                   std::bind_front(build, choice.config, choice.waves)});
   }
   return all;
 }
