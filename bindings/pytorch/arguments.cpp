@@ -9,17 +9,28 @@ using Owner = std::unique_ptr<void, StableAbi::Function<Handle>>;
 
 }  // namespace
 
-Dims Arguments::list() {
+template <class Add>
+void Arguments::read_items(const Add& add) {
   const StableAbi& torch = abi();
   const Owner list(reinterpret_cast<Handle>(*next_++), torch.delete_list);
   std::size_t size = 0;
   check(torch.list_size(list.get(), &size), "read a list");
-  Dims values;
   for (std::size_t i = 0; i < size; ++i) {
     IValue item = 0;
     check(torch.list_item(list.get(), i, &item), "read a list");
-    values.push_back(static_cast<std::int64_t>(item));
+    add(Arguments(&item));
   }
+}
+
+Dims Arguments::list() {
+  Dims values;
+  read_items([&](Arguments item) { values.push_back(item.integer()); });
+  return values;
+}
+
+std::vector<Tensor> Arguments::tensors() {
+  std::vector<Tensor> values;
+  read_items([&](Arguments item) { values.push_back(item.tensor()); });
   return values;
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "pytorch/tensor.h"
 
@@ -17,6 +18,7 @@ class Arguments {
   bool flag() { return (*next_++ & 1) != 0; }
   // Of integers or flags.
   Dims list();
+  std::vector<Tensor> tensors();
   std::string text();
 
   // None for an undefined tensor too.
@@ -25,6 +27,8 @@ class Arguments {
   std::optional<bool> optional_flag();
 
  private:
+  template <class Add>
+  void read_items(const Add& add);
   std::optional<IValue> unwrap();
 
   const IValue* next_;

@@ -26,14 +26,6 @@ conv::Tensor unsqueezed(const conv::Tensor& line) {
           {strides[0], strides[1], shape[2] * strides[2], strides[2]}};
 }
 
-bool is_contiguous(const conv::Tensor& tensor) {
-  std::int64_t step = 1;
-  for (std::size_t axis = tensor.shape.size(); axis-- > 0; step *= tensor.shape[axis]) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != step) return false;
-  }
-  return true;
-}
-
 // The format that PyTorch gives the output and both gradients, which compiled code relies on.
 Layout memory_format(const conv::Tensor& input, const conv::Tensor& weight) {
   // ATen first makes a 1-D input contiguous, which leaves the strides of one that is.
@@ -43,6 +35,9 @@ Layout memory_format(const conv::Tensor& input, const conv::Tensor& weight) {
                               looks_channels_last(unsqueezed(weight));
   return last && input.type != DataType::kF64 ? Layout::kChannelsLast : Layout::kChannelsFirst;
 }
+
+// The output, or none if the call is left to PyTorch.
+Tensor offer(Call& call) { return Router::get().run(call) ? call.take_output() : Tensor(); }
 
 // What a forward pass and its backward have in common. `other` is the bias, or the gradient.
 class AtenLayer {
@@ -133,10 +128,10 @@ Tensor AtenLayer::gather(Pass pass, Operand& source, const Dims& shape, Operand*
   call.problem.window = window_;
   call.problem.epilogue.bias = bias != nullptr;
   call.apply_switches();
-  call.read(forward ? conv::kX : conv::kDy, source);
-  call.read(conv::kW, weight_);
-  if (bias != nullptr) call.read(conv::kBias, *bias);
-  return Router::get().run(call);
+  call.bind(forward ? conv::kX : conv::kDy, source);
+  call.bind(conv::kW, weight_);
+  if (bias != nullptr) call.bind(conv::kBias, *bias);
+  return offer(call);
 }
 
 Tensor AtenLayer::filter_gradient(Operand& x, Operand& dy) {
@@ -144,9 +139,9 @@ Tensor AtenLayer::filter_gradient(Operand& x, Operand& dy) {
   call.problem = {Pass::kBackwardFilter, x.layout(), packed(weight_.layout().shape), dy.layout(),
                   window_};
   call.apply_switches();
-  call.read(conv::kX, x);
-  call.read(conv::kDy, dy);
-  return Router::get().run(call);
+  call.bind(conv::kX, x);
+  call.bind(conv::kDy, dy);
+  return offer(call);
 }
 
 Tensor AtenLayer::bias_gradient(Operand& dy) {
@@ -156,8 +151,8 @@ Tensor AtenLayer::bias_gradient(Operand& dy) {
   }
   Call call(device_, demand_, switches_);
   call.problem = {.pass = Pass::kBackwardBias, .y = dy.layout()};
-  call.read(conv::kDy, dy);
-  return Router::get().run(call);
+  call.bind(conv::kDy, dy);
+  return offer(call);
 }
 
 Tensor AtenLayer::forward() {

@@ -5,8 +5,16 @@ namespace {
 
 using conv::Pass;
 
-conv::Tensor vector_for(const conv::Epilogue& epilogue, const conv::Tensor& tensor) {
-  return {epilogue.vector_type.value_or(tensor.type), {tensor.shape[1]}, {1}};
+// conv::operands_of() is too slow for every call.
+std::pair<OperandId, conv::Tensor> output_of(const conv::Problem& problem) {
+  const conv::Tensor& y = problem.second ? problem.second->y : problem.y;
+  switch (problem.pass) {
+    case Pass::kForward: return {conv::kY, y};
+    case Pass::kBackwardData: return {conv::kDx, problem.x};
+    case Pass::kBackwardFilter: return {conv::kDw, problem.w};
+    default:
+      return {conv::kDbias, {problem.epilogue.vector_type.value_or(y.type), {y.shape[1]}, {1}}};
+  }
 }
 
 AtenWindow aten_window(const conv::Problem& problem) {
@@ -27,37 +35,6 @@ AtenWindow aten_window(const conv::Problem& problem) {
 
 }  // namespace
 
-NamedLayout output_of(const conv::Problem& problem) {
-  switch (problem.pass) {
-    case Pass::kForward: return {conv::kY, problem.second ? problem.second->y : problem.y};
-    case Pass::kBackwardData: return {conv::kDx, problem.x};
-    case Pass::kBackwardFilter: return {conv::kDw, problem.w};
-    default: return {conv::kDbias, vector_for(problem.epilogue, problem.y)};
-  }
-}
-
-std::vector<NamedLayout> inputs_of(const conv::Problem& problem) {
-  if (problem.pass == Pass::kBackwardBias) return {{conv::kDy, problem.y}};
-  std::vector<NamedLayout> inputs = {
-      {conv::kX, problem.x}, {conv::kW, problem.w}, {conv::kY, problem.y}};
-  std::erase_if(inputs, [id = output_of(problem).id](const auto& input) { return input.id == id; });
-  const conv::Epilogue& epilogue = problem.epilogue;
-  const conv::Tensor& result = problem.pass == Pass::kBackwardData ? problem.x : problem.y;
-  if (epilogue.bias) inputs.push_back({conv::kBias, vector_for(epilogue, result)});
-  if (epilogue.scale) inputs.push_back({conv::kScale, vector_for(epilogue, result)});
-  if (epilogue.residual) inputs.push_back({conv::kZ, *epilogue.residual});
-  if (const auto& second = problem.second) {
-    inputs.push_back({conv::kW1, second->w});
-    if (second->epilogue.bias)
-      inputs.push_back({conv::kBias1, vector_for(second->epilogue, second->y)});
-  }
-  return inputs;
-}
-
-void Call::read(OperandId id, Operand& operand) {
-  if (operand.source()) inputs_.at(count_++) = {id, &operand};
-}
-
 conv::MathMode math_for(const conv::Problem& problem, const Switches& switches) {
   const bool tf32 =
       switches.tf32 && problem.y.type == DataType::kF32 && problem.pass != Pass::kBackwardBias;
@@ -70,28 +47,28 @@ conv::Sizes sizes_of(const conv::Problem& problem) {
   return {problem.x, problem.second ? problem.second->y : problem.y, problem.epilogue.residual};
 }
 
-Tensor Call::new_output() const { return Tensor::empty(output_of(problem).layout, device); }
-
 void Call::execute(const conv::Plan& plan, const conv::Sizes* sizes, std::size_t workspace,
-                   const Tensor& output, Stream stream) const {
+                   Stream stream) {
   Operands operands;
-  for (const auto& [id, operand] : std::span(inputs_).first(count_))
+  for (const auto& [id, operand] : std::span(bound_).first(count_))
     operands.set(id, operand->address());
-  operands.set(output_of(problem).id, output.address());
+  if (const auto [id, layout] = output_of(problem); !operands.find(id)) {
+    if (!output_) output_ = Tensor::empty(layout, device);
+    operands.set(id, output_.address());
+  }
   // The allocator hands this memory on only to later work on the same stream.
   const Tensor scratch = workspace > 0 ? Tensor::workspace(workspace, device) : Tensor();
   if (scratch) operands.workspace(scratch.address(), workspace);
-  plan.execute(operands, stream, {.sizes = sizes});
+  plan.execute(operands, stream, {numbers.scalars, numbers.second, sizes});
 }
 
 void Call::forget_copies() const {
-  for (const Input& input : std::span(inputs_).first(count_)) input.operand->forget_copy();
+  for (const Bound& each : std::span(bound_).first(count_)) each.operand->forget_copy();
 }
 
 const Tensor& Call::source(OperandId id) const {
-  static const Tensor kNone;
-  const auto* found = std::ranges::find(inputs_, id, &Input::id);
-  return found == inputs_.end() ? kNone : found->operand->source();
+  const auto* found = std::ranges::find(bound_, id, &Bound::id);
+  return found == bound_.end() ? Tensor::none() : found->operand->source();
 }
 
 void Call::execute_on_pytorch() const {
@@ -103,8 +80,8 @@ void Call::execute_on_pytorch() const {
     stock_backward(source(conv::kDy), source(conv::kDy), Tensor::empty(filter, device),
                    Dims{filter.shape[0]}, {{1}, {0}, {1}, false, {0}}, {false, false, true});
   } else if (problem.pass == Pass::kBackwardFilter) {
-    stock_backward(source(conv::kDy), source(conv::kX), new_output(), std::nullopt,
-                   aten_window(problem), {false, true, false});
+    stock_backward(source(conv::kDy), source(conv::kX), Tensor::empty(problem.w, device),
+                   std::nullopt, aten_window(problem), {false, true, false});
   } else {
     stock_forward(source(problem.pass == Pass::kForward ? conv::kX : conv::kDy), source(conv::kW),
                   source(conv::kBias), aten_window(problem), switches);

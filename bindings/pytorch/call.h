@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <vector>
 
 #include "kiln/conv/plan.h"
 #include "pytorch/operand.h"
@@ -23,44 +22,40 @@ class Call {
   Call(Device device, Demand demand, const Switches& switches)
       : device(device), demand(demand), switches(switches) {}
 
-  // Adds an input, which must outlive the call. One with no tensor is ignored.
-  void read(OperandId id, Operand& operand);
+  // Adds an operand, which must outlive the call.
+  void bind(OperandId id, Operand& operand) { bound_.at(count_++) = {id, &operand}; }
   // Sets the math mode from the switches. Call it once the problem's tensors are filled in.
   void apply_switches();
 
-  [[nodiscard]] Tensor new_output() const;
-  // `workspace` is what the plan needs for `sizes`, which is null for its own.
+  // `workspace` is what the plan needs for `sizes`, which is null for its own. With no output
+  // bound, it allocates one, for take_output().
   void execute(const conv::Plan& plan, const conv::Sizes* sizes, std::size_t workspace,
-               const Tensor& output, Stream stream) const;
+               Stream stream);
+  [[nodiscard]] Tensor take_output() { return std::move(output_); }
   // These two are for timing. The problem must be one that ATen's operators can state.
   void execute_on_pytorch() const;
   void forget_copies() const;
 
   conv::Problem problem;
+  conv::ExecuteOptions numbers;  // its sizes are ignored
   Device device;
   Demand demand;
   Switches switches;
 
  private:
-  struct Input {
+  struct Bound {
     OperandId id = 0;
     Operand* operand = nullptr;
   };
   [[nodiscard]] const Tensor& source(OperandId id) const;
 
-  std::array<Input, 8> inputs_{};
+  std::array<Bound, 24> bound_{};
   std::size_t count_ = 0;
-};
-
-struct NamedLayout {
-  OperandId id;
-  conv::Tensor layout;
+  Tensor output_;
 };
 
 conv::MathMode math_for(const conv::Problem& problem, const Switches& switches);
 // For a plan that was made for other sizes.
 conv::Sizes sizes_of(const conv::Problem& problem);
-NamedLayout output_of(const conv::Problem& problem);
-std::vector<NamedLayout> inputs_of(const conv::Problem& problem);
 
 }  // namespace kiln::pytorch

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "kiln/conv/algorithms.h"
-#include "pytorch/call.h"
 #include "pytorch/layers.h"
 
 namespace kiln::pytorch {
@@ -23,10 +22,9 @@ double floor_us(const conv::Problem& problem, const DeviceInfo& gpu, conv::MathM
   const auto count = [](const conv::Tensor& tensor) {
     return static_cast<double>(tensor.shape.product());
   };
-  std::vector<NamedLayout> operands = inputs_of(problem);
-  operands.push_back(output_of(problem));
   double bytes = 0;
-  for (const auto& [id, layout] : operands) bytes += count(layout) * size_of(layout.type);
+  for (const conv::OperandInfo& each : conv::operands_of(problem))
+    bytes += count(each.tensor) * size_of(each.tensor.type);
   if (problem.pass == conv::Pass::kBackwardBias) return bytes / kBytesPerUs;
 
   const double flops = 2 * count(problem.y) * count(problem.w) / problem.w.shape[0];
@@ -91,6 +89,10 @@ Choice Chooser::choose(const PlanSpec& spec) const {
   if (const auto record = manager_.find_tuning(spec.gpu, verdict_key(spec, choice.plan)))
     choice.verdict = record->choice == "kiln" ? Verdict::kFaster : Verdict::kSlower;
   return choice;
+}
+
+std::string Chooser::doubt(const PlanSpec& spec) {
+  return doubt_about(spec, conv::rank(spec.problem, spec.gpu, options_for(spec)).front());
 }
 
 std::vector<conv::Plan> Chooser::shortlist(const PlanSpec& spec) const {

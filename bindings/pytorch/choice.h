@@ -16,6 +16,8 @@ class Chooser {
   // The winner on record, or else the cost model's choice. In deterministic mode it is a function
   // of the problem and the GPU alone.
   [[nodiscard]] Choice choose(const PlanSpec& spec) const;
+  // What its Choice::doubt would be.
+  [[nodiscard]] static std::string doubt(const PlanSpec& spec);
   // The candidates worth timing.
   [[nodiscard]] std::vector<conv::Plan> shortlist(const PlanSpec& spec) const;
 

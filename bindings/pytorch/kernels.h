@@ -1,8 +1,10 @@
 #pragma once
 
 #include <exception>
+#include <string>
+#include <vector>
 
-#include "pytorch/libtorch.h"
+#include "pytorch/tensor.h"
 
 // The boxed kernels that PyTorch's dispatcher calls.
 namespace kiln::pytorch {
@@ -17,5 +19,20 @@ void kiln_convolution_pair(IValue* stack, std::uint64_t arguments, std::uint64_t
 
 // PyTorch makes a plain RuntimeError of whatever those two throw. This is the original, once.
 std::exception_ptr take_operator_error();
+
+// Its schema is in kiln/torch/_fused.py.
+void kiln_fused_convolution_out(IValue* stack, std::uint64_t arguments, std::uint64_t results);
+
+// A call of that operator, as a graph's compiler knows it before the tensors exist.
+struct PlannedCall {
+  std::vector<conv::Tensor> inputs;
+  std::vector<conv::Tensor> results;
+  std::string options;
+  Device device;
+};
+
+// As the Router's functions of these names.
+void prepare(const PlannedCall& planned, bool sizes_vary);
+std::string doubt_about(const PlannedCall& planned);
 
 }  // namespace kiln::pytorch

@@ -29,7 +29,10 @@ conv::Problem outline(conv::Problem problem) {
   blur(problem.x);
   blur(problem.y);
   if (problem.epilogue.residual) blur(*problem.epilogue.residual);
-  if (problem.second) blur(problem.second->y);
+  if (auto& second = problem.second) {
+    blur(second->y);
+    if (second->epilogue.residual) blur(*second->epilogue.residual);
+  }
   return problem;
 }
 
@@ -46,6 +49,16 @@ std::shared_ptr<Slot> new_slot(const Call& call, const DeviceInfo& gpu, bool run
   return std::make_shared<Slot>(PlanSpec{call.problem, gpu, runtime_shapes,
                                          call.switches.deterministic, call.switches.benchmark},
                                 call.device.index);
+}
+
+std::string describe_epilogue(const conv::Epilogue& epilogue) {
+  std::string text;
+  if (epilogue.scale) text += " scale";
+  if (epilogue.bias) text += " bias";
+  if (epilogue.residual) text += " residual";
+  if (epilogue.activation != conv::Activation::kIdentity)
+    text += fmt::format(" {}", to_string(epilogue.activation));
+  return text;
 }
 
 }  // namespace
@@ -82,29 +95,48 @@ std::shared_ptr<Size> LayerTable::add(const conv::Problem& problem, Setting sett
   return size;
 }
 
-std::shared_ptr<Size> LayerTable::visit(const Call& call, const DeviceInfo& gpu, bool capturing,
-                                        bool waits) {
-  const bool deterministic = call.switches.deterministic;
-  const Setting setting{call.device.index, gpu.sm_count, gpu.cluster_limit, deterministic};
+std::shared_ptr<Size> LayerTable::find_or_add(const Call& call, const DeviceInfo& gpu) {
+  const Setting setting{call.device.index, gpu.sm_count, gpu.cluster_limit,
+                        call.switches.deterministic};
   const auto found = sizes_.find(KeyView(call.problem, setting));
-  std::shared_ptr<Size> size = found != sizes_.end() ? found->second : add(call.problem, setting);
-  ++size->calls;
-  if (size->own) return size;
+  return found != sizes_.end() ? found->second : add(call.problem, setting);
+}
 
-  if (size->layer == nullptr) {
-    if (waits) size->own = new_slot(call, gpu, true);
-  } else if (deterministic) {
+void LayerTable::give_slot(Size& size, const Call& call, const DeviceInfo& gpu, bool own,
+                           bool waits) {
+  if (size.own) return;
+  if (size.layer == nullptr) {
+    if (waits) size.own = new_slot(call, gpu, true);
+  } else if (call.switches.deterministic) {
     // The bits may not depend on what ran before, so each size gets the configuration that the cost
     // model gives it. With run-time shapes, all sizes of one configuration share a kernel.
-    slots_.push_back(size->own = new_slot(call, gpu, true));
-  } else if (capturing || deserves_own_plan(*size)) {
-    slots_.push_back(size->own = new_slot(call, gpu, false));
-    ++size->layer->own_plans;
-  } else if (!size->general) {
-    std::shared_ptr<Slot>& general = size->layer->general[is_large(call.problem) ? 1 : 0];
+    slots_.push_back(size.own = new_slot(call, gpu, true));
+  } else if (own || deserves_own_plan(size)) {
+    slots_.push_back(size.own = new_slot(call, gpu, false));
+    ++size.layer->own_plans;
+  } else if (!size.general) {
+    std::shared_ptr<Slot>& general = size.layer->general[is_large(call.problem) ? 1 : 0];
     if (!general) slots_.push_back(general = new_slot(call, gpu, true));
-    size->general = general;
+    size.general = general;
   }
+}
+
+std::shared_ptr<Size> LayerTable::visit(const Call& call, const DeviceInfo& gpu, bool capturing,
+                                        bool waits) {
+  std::shared_ptr<Size> size = find_or_add(call, gpu);
+  ++size->calls;
+  const bool varies = size->layer != nullptr && size->layer->sizes_vary;
+  give_slot(*size, call, gpu, capturing && !varies, waits);
+  return size;
+}
+
+std::shared_ptr<Size> LayerTable::expect(const Call& call, const DeviceInfo& gpu, bool sizes_vary) {
+  std::shared_ptr<Size> size = find_or_add(call, gpu);
+  if (Layer* layer = size->layer; layer != nullptr && sizes_vary) {
+    layer->sizes_vary = true;
+    layer->own_plans = std::max(layer->own_plans, kFreeSizes);
+  }
+  give_slot(*size, call, gpu, !sizes_vary, false);
   return size;
 }
 
@@ -140,12 +172,16 @@ std::string describe_layer(const conv::Problem& problem) {
   if (window.pad_high != window.pad_low) add("pad_high", window.pad_high, -1);
   add("dilation", window.dilation, 1);
   add("groups", {window.groups}, 1);
-  const conv::Epilogue& epilogue = problem.epilogue;
-  if (epilogue.bias) text += " bias";
-  if (epilogue.residual) text += " residual";
-  if (epilogue.activation != conv::Activation::kIdentity)
-    text += fmt::format(" {}", to_string(epilogue.activation));
-  if (problem.second) text += fmt::format(" then {}", to_string(problem.second->w.shape));
+  add("upsample", window.upsample, 1);
+  if (window.padding != conv::Padding::kZeros)
+    text += fmt::format(" {}", to_string(window.padding));
+  if (problem.prologue) text += " prologue";
+  text += describe_epilogue(problem.epilogue);
+  if (const auto& second = problem.second)
+    text +=
+        fmt::format(" then {}{}", to_string(second->w.shape), describe_epilogue(second->epilogue));
+  if (problem.channel_norm) text += fmt::format(" {}-norm", to_string(problem.channel_norm->norm));
+  if (problem.statistics) text += " statistics";
   return text;
 }
 

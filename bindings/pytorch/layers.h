@@ -12,6 +12,7 @@ namespace kiln::pytorch {
 // The calls that differ only in the batch, the spatial sizes and the strides of their activations.
 struct Layer {
   int own_plans = 0;
+  bool sizes_vary = false;  // a compiled graph has said so, and only hot sizes get their own plans
   // With run-time shapes, for small activations and for large ones.
   std::array<std::shared_ptr<Slot>, 2> general;
 };
@@ -37,6 +38,8 @@ class LayerTable {
  public:
   // Counts the call. Its size has at least one slot, unless the table is full and it needn't wait.
   std::shared_ptr<Size> visit(const Call& call, const DeviceInfo& gpu, bool capturing, bool waits);
+  // For a call that a compiled graph will make. If its size is fixed, that gets a plan of its own.
+  std::shared_ptr<Size> expect(const Call& call, const DeviceInfo& gpu, bool sizes_vary);
 
   [[nodiscard]] std::vector<std::shared_ptr<Size>> sizes() const;
   // Oldest first.
@@ -71,6 +74,8 @@ class LayerTable {
   template <class Value>
   using Map = std::unordered_map<Key, Value, Compare, Compare>;
 
+  std::shared_ptr<Size> find_or_add(const Call& call, const DeviceInfo& gpu);
+  void give_slot(Size& size, const Call& call, const DeviceInfo& gpu, bool own, bool waits);
   std::shared_ptr<Size> add(const conv::Problem& problem, Setting setting);
 
   Map<Layer> layers_;

@@ -23,6 +23,14 @@ bool is_contiguous_along(const conv::Tensor& tensor, conv::Layout format) {
 
 }  // namespace
 
+bool is_contiguous(const conv::Tensor& tensor) {
+  std::int64_t step = 1;
+  for (std::size_t axis = tensor.shape.size(); axis-- > 0; step *= tensor.shape[axis]) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != step) return false;
+  }
+  return true;
+}
+
 bool looks_channels_last(const conv::Tensor& tensor) {
   const auto& [type, shape, strides] = tensor;
   if (shape.size() < 4 || shape.product() == 0 || strides[1] == 0) return false;
@@ -42,6 +50,9 @@ Operand::Operand(const Tensor& source) : source_(source) {
   layout_ = *layout;
   address_ = source.address();
 }
+
+Operand::Operand(const conv::Tensor& layout)
+    : source_(Tensor::none()), layout_(layout), supported_(true) {}
 
 DevicePtr Operand::address() {
   if (needs_copy_) {
@@ -79,10 +90,10 @@ void Operand::use_as_residual(conv::Layout format) {
   if (!is_aligned()) pack(layout_.type, format);
 }
 
-void Operand::use_as_vector() {
-  if (layout_.shape[0] <= 1 || layout_.strides[0] == 1) return;
-  layout_.strides[0] = 1;
-  needs_copy_ = true;
+bool Operand::use_as_vector() {
+  if (is_contiguous(layout_)) return false;
+  pack(layout_.type, conv::Layout::kChannelsFirst);
+  return true;
 }
 
 }  // namespace kiln::pytorch

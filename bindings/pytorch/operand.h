@@ -4,15 +4,18 @@
 
 namespace kiln::pytorch {
 
+bool is_contiguous(const conv::Tensor& tensor);
 // Tensor::suggest_memory_format(): whether the strides are in channels-last order, gaps allowed.
 bool looks_channels_last(const conv::Tensor& tensor);
 
-// An input as a plan will read it: where it lies, or from a packed copy. The copy is put off until
-// something reads it, since the call may yet go to PyTorch.
+// A tensor as a plan will use it: where it lies, or for an input perhaps a packed copy. The copy is
+// put off until something reads it, since the call may yet go to PyTorch.
 class Operand {
  public:
   // `source` must outlive this.
   explicit Operand(const Tensor& source);
+  // For planning alone.
+  explicit Operand(const conv::Tensor& layout);
 
   // If not, Kiln has no such element type or rank, and the layout is empty.
   [[nodiscard]] bool is_supported() const { return supported_; }
@@ -26,7 +29,7 @@ class Operand {
   void use_as_activation(conv::Layout format, conv::Pass pass);
   void use_as_filter(DataType type);
   void use_as_residual(conv::Layout format);
-  void use_as_vector();
+  bool use_as_vector();  // says whether it asked
 
  private:
   [[nodiscard]] bool is_aligned() const;

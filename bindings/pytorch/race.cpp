@@ -41,23 +41,21 @@ int Race::runs() const {
   return static_cast<int>(std::clamp(kLapUs / std::max(estimated_us_, 1.0), 1.0, 1.0 * kMaxRuns));
 }
 
-void Race::start(const Call& call, Stream stream) {
+void Race::start(Call& call, Stream stream) {
   laps_.resize(plans_.size() + (against_pytorch_ ? 1 : 0));
   benchmark_ = call.switches.benchmark;
   Tensor ballast;
-  Tensor output;
   const conv::Sizes sizes = sizes_of(call.problem);
   const auto run = [&](std::size_t i) {
     if (i == plans_.size()) return call.execute_on_pytorch();
     call.forget_copies();  // PyTorch's times include its own
-    call.execute(plans_[i], &sizes, plans_[i].workspace_size(sizes), output, stream);
+    call.execute(plans_[i], &sizes, plans_[i].workspace_size(sizes), stream);
   };
   for (int lap = 0; lap < kLaps; ++lap) {
     for (std::size_t i = 0; i < laps_.size(); ++i) {
       if (std::cmp_less(laps_[i].size(), lap)) continue;
       try {
         if (!ballast) ballast = Tensor::workspace(kBallastBytes, call.device);
-        if (!output) output = call.new_output();
         if (lap == 0) run(i);  // loads its code
         for (int fill = 0; fill < kBallastFills; ++fill) ballast.zero();
         Stopwatch watch(stream);
@@ -72,7 +70,7 @@ void Race::start(const Call& call, Stream stream) {
   }
 }
 
-std::optional<std::vector<double>> Race::step(const Call& call, Stream stream) {
+std::optional<std::vector<double>> Race::step(Call& call, Stream stream) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || finished_) return std::nullopt;
   if (laps_.empty()) {
@@ -108,9 +106,15 @@ std::optional<std::vector<double>> run_alone(Race& race, const conv::Problem& pr
   call.problem = problem;
   std::deque<Tensor> tensors;
   std::deque<Operand> operands;
-  for (const auto& [id, layout] : inputs_of(problem))
-    call.read(id,
+  for (const conv::OperandInfo& each : conv::operands_of(problem)) {
+    const conv::Tensor& given = each.tensor;
+    const conv::Tensor layout =
+        given.strides.empty()
+            ? conv::Tensor::packed(given.type, given.shape, conv::Layout::kChannelsFirst)
+            : given;
+    call.bind(each.id,
               operands.emplace_back(tensors.emplace_back(random_tensor(layout, device, stream))));
+  }
   if (auto times = race.step(call, stream)) return times;
   synchronize(stream);
   return race.step(call, stream);

@@ -19,7 +19,7 @@ class Race {
 
   // The first step queues every run. A later one finds them done, and alone returns microseconds
   // for each plan and then for PyTorch: infinity for any that couldn't run.
-  std::optional<std::vector<double>> step(const Call& call, Stream stream);
+  std::optional<std::vector<double>> step(Call& call, Stream stream);
 
   [[nodiscard]] const std::vector<conv::Plan>& plans() const { return plans_; }
   [[nodiscard]] bool is_against_pytorch() const { return against_pytorch_; }
@@ -27,7 +27,7 @@ class Race {
   [[nodiscard]] bool ran_in_benchmark_mode() const { return benchmark_; }
 
  private:
-  void start(const Call& call, Stream stream);
+  void start(Call& call, Stream stream);
   [[nodiscard]] int runs() const;
 
   const std::vector<conv::Plan> plans_;

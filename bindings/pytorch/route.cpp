@@ -31,7 +31,9 @@ void attach(Host host) {
   // CPU tensors come here too, for a message that says what is wrong.
   for (const char* key : {"CUDA", "CPU"}) {
     implement("kiln", key,
-              {{"convolution", kiln_convolution}, {"convolution_pair", kiln_convolution_pair}});
+              {{"convolution", kiln_convolution},
+               {"convolution_pair", kiln_convolution_pair},
+               {"fused_convolution_out", kiln_fused_convolution_out}});
   }
 }
 

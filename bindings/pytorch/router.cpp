@@ -56,13 +56,13 @@ void Router::shut_down() {
   if (Router* router = instance) router->builder_.stop();
 }
 
-Tensor Router::run(const Call& call) {
+bool Router::run(Call& call) {
   Visit visit;
   std::optional<Error> failure;
   try {
-    if (Tensor output = run(call, visit)) {
+    if (run(call, visit)) {
       ++visit.slot->kiln_calls;
-      return output;
+      return true;
     }
   } catch (const Error& error) {
     if (must_raise(call, error.code())) throw;
@@ -70,21 +70,21 @@ Tensor Router::run(const Call& call) {
     // PyTorch's allocator may have room next time, but the driver's refusal stands.
     if (error.code() != ErrorCode::kOutOfMemory || error.driver_result()) failure = error;
   }
-  if (collecting) return {};
+  if (collecting) return false;
   const Lock lock(mutex_);
   if (!visit.slot) {
     refusals_.add(call.problem.pass, call.problem.w,
                   visit.size ? "the process has too many different layers"
                              : "Kiln can't use this GPU or its driver");
-    return {};
+    return false;
   }
   if (failure) visit.slot->failure = failure;
   visit.size->ran_on_pytorch = true;
   ++visit.slot->pytorch_calls;
-  return {};
+  return false;
 }
 
-Tensor Router::run(const Call& call, Visit& visit) {
+bool Router::run(Call& call, Visit& visit) {
   Stream stream = call.device.stream();
   const bool capturing = is_capturing(stream);
   const DeviceInfo& gpu = manager_.device(stream);
@@ -97,16 +97,17 @@ Tensor Router::run(const Call& call, Visit& visit) {
   visit.size = table_.visit(call, gpu, capturing, waits);
   Size& size = *visit.size;
   visit.slot = serving_slot(size, capturing);
-  if (!visit.slot) return {};
+  if (!visit.slot) return false;
   Slot& slot = *visit.slot;
   slot.contested |= !forced;
   request(call, size, collecting != nullptr);
   if (collecting) {
     collecting->insert(visit.size);
-    if (call.demand != Demand::kRequired) return {};
+    if (call.demand != Demand::kRequired) return false;
   }
-  if (slot.failure && call.demand != Demand::kRequired) return {};
-  if (!slot.compiled && !waits) return {};
+  if (slot.failure && call.demand != Demand::kRequired) return false;
+  if (!slot.compiled && !waits) return false;
+  if (!slot.compiled) builder_.hurry();
   if (!slot.choice) {
     lock.unlock();
     auto made = std::make_shared<const Choice>(chooser_.choose(slot.spec));
@@ -120,7 +121,7 @@ Tensor Router::run(const Call& call, Visit& visit) {
                        (capturing && !deterministic && !size.ran_on_pytorch);
   const std::shared_ptr<Race> race = capturing ? nullptr : due_race(slot);
   const bool is_new = size.ready != choice;
-  if ((!on_kiln && !race) || !find_workspace(size, slot, choice, waits, lock)) return {};
+  if ((!on_kiln && !race) || !find_workspace(size, slot, choice, waits, lock)) return false;
   const std::size_t workspace = size.workspace;
   const bool resized = visit.slot == size.general;
   lock.unlock();
@@ -129,18 +130,27 @@ Tensor Router::run(const Call& call, Visit& visit) {
   if (race) {
     if (const auto times = race->step(call, stream)) conclude(slot, *race, *times);
   }
-  if (!on_kiln) return {};
+  if (!on_kiln) return false;
   const std::optional<conv::Sizes> sizes =
       resized ? std::optional(sizes_of(call.problem)) : std::nullopt;
-  Tensor output = call.new_output();
-  call.execute(choice->plan, sizes ? &*sizes : nullptr, workspace, output, stream);
-  return output;
+  call.execute(choice->plan, sizes ? &*sizes : nullptr, workspace, stream);
+  return true;
+}
+
+void Router::prepare(const Call& call, bool sizes_vary) {
+  const DeviceInfo& gpu = manager_.device(call.device.stream());
+  const Lock lock(mutex_);
+  request(call, *table_.expect(call, gpu, sizes_vary), true);
+}
+
+std::string Router::doubt_about(const Call& call) {
+  return Chooser::doubt({call.problem, manager_.device(call.device.stream())});
 }
 
 // Puts what the size still lacks in the builder's queues.
-void Router::request(const Call& call, Size& size, bool is_collecting) {
+void Router::request(const Call& call, Size& size, bool ahead) {
   // These wait for their kernels, and could come without number.
-  if ((call.switches.deterministic || size.layer == nullptr) && !is_collecting) return;
+  if ((call.switches.deterministic || size.layer == nullptr) && !ahead) return;
   builder_.compile(size.general);
   builder_.compile(size.own);
   const ManagerOptions& options = manager_.options();

@@ -22,8 +22,12 @@ class Router {
   // Ends the background work, if there is any. For when the process exits.
   static void shut_down();
 
-  // The output, or none if the call is left to PyTorch. The call's device must be current.
-  Tensor run(const Call& call);
+  // For these three the call's device must be current. False leaves the call to PyTorch.
+  bool run(Call& call);
+  // Starts to compile for a call that is sure to come, or for any of its sizes.
+  void prepare(const Call& call, bool sizes_vary);
+  // Why Kiln would have to be timed against PyTorch before it took the call, or nothing.
+  [[nodiscard]] std::string doubt_about(const Call& call);
   // Notes a call that Kiln can't state. `why` is a literal.
   void refuse(conv::Pass pass, const conv::Tensor& weight, std::string_view why);
 
@@ -43,8 +47,8 @@ class Router {
 
   Router(const KernelManager& manager, std::string pytorch);
 
-  Tensor run(const Call& call, Visit& visit);
-  void request(const Call& call, Size& size, bool is_collecting);
+  bool run(Call& call, Visit& visit);
+  void request(const Call& call, Size& size, bool ahead);
   bool find_workspace(Size& size, const Slot& slot, const std::shared_ptr<const Choice>& choice,
                       bool waits, Lock& lock);
   static std::shared_ptr<Race> due_race(Slot& slot);

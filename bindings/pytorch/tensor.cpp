@@ -66,6 +66,11 @@ Tensor Tensor::undefined() {
   return Tensor(made);
 }
 
+const Tensor& Tensor::none() {
+  static const Tensor kNone;
+  return kNone;
+}
+
 IValue Tensor::release() {
   if (handle_ == nullptr) *this = undefined();
   return reinterpret_cast<IValue>(std::exchange(handle_, nullptr));

@@ -47,6 +47,7 @@ class Tensor {
   static Tensor workspace(std::size_t bytes, Device device);
   // What PyTorch passes for a result that wasn't asked for.
   static Tensor undefined();
+  static const Tensor& none();
 
   explicit operator bool() const { return handle_ != nullptr; }
   [[nodiscard]] Handle handle() const { return handle_; }

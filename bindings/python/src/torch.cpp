@@ -37,6 +37,31 @@ nb::list report() {
   return rows;
 }
 
+// Each is a type's name, a shape and strides.
+std::vector<conv::Tensor> to_layouts(nb::handle layouts) {
+  std::vector<conv::Tensor> all;
+  for (const nb::handle each : layouts)
+    all.push_back({to_type(each[0]), to_dims(each[1], "shape"), to_dims(each[2], "strides")});
+  return all;
+}
+
+pytorch::PlannedCall to_planned_call(nb::handle call) {
+  return {to_layouts(call[0]),
+          to_layouts(call[1]),
+          nb::cast<std::string>(call[2]),
+          {pytorch::served_type(), nb::cast<int>(call[3])}};
+}
+
+void prepare_call(nb::handle call, bool sizes_vary) {
+  const pytorch::PlannedCall planned = to_planned_call(call);
+  without_gil([&] { pytorch::prepare(planned, sizes_vary); });
+}
+
+std::string doubt_about_call(nb::handle call) {
+  const pytorch::PlannedCall planned = to_planned_call(call);
+  return without_gil([&] { return pytorch::doubt_about(planned); });
+}
+
 void raise_operator_error() {
   if (const std::exception_ptr error = pytorch::take_operator_error())
     std::rethrow_exception(error);
@@ -58,6 +83,9 @@ void bind_torch(nb::module_& module) {
       .def_static("collect_on_this_thread", Router::collect_on_this_thread, "into"_a.none())
       .def_static(
           "settle", [] { return Router::get().settle(); }, WithoutGil())
+      .def_static("served_device", [] { return pytorch::host().emulated ? "cpu" : "cuda"; })
+      .def_static("prepare", prepare_call, "call"_a, "sizes_vary"_a)
+      .def_static("doubt_about", doubt_about_call, "call"_a)
       .def_static("report", report)
       .def_static(
           "export_pack", [](const std::filesystem::path& to) { Router::get().export_pack(to); },

@@ -98,6 +98,7 @@ class Layer(Generic[T]):
     statistics: Statistics[T] | None = None
     epsilon: float = 1e-5
     channels_last: bool = True  # the layout of the results, and the one that inputs are read in
+    filter_gradient: bool = False  # `weight` is then the output's gradient
 
     def results(self) -> list[str]:
         """The names of the operator's results, in order."""
@@ -172,9 +173,12 @@ def _shape(layer: Layer[Tensor]) -> Ints:
     return (batch, layer.second.weight.shape[0] if layer.second else channels, *sizes)
 
 
-def _new_results(tensors: Sequence[Tensor], options: str) -> list[Tensor]:
+def _new_results(
+    tensors: Sequence[Tensor], options: str, shape: Sequence[int] | None = None
+) -> list[Tensor]:
+    """A gradient's shape is given, since it doesn't follow from the inputs."""
     layer = Layer.from_arguments(tensors, options)
-    x, shape = layer.x, _shape(layer)
+    x, shape = layer.x, shape or _shape(layer)
     order = [0, *range(2, len(shape)), 1] if layer.channels_last else list(range(len(shape)))
 
     def new(name: str) -> Tensor:
@@ -187,15 +191,19 @@ def _new_results(tensors: Sequence[Tensor], options: str) -> list[Tensor]:
     return [new(name) for name in layer.results()]
 
 
-def _run(tensors: Sequence[Tensor], options: str) -> list[Tensor]:
+def _run(
+    tensors: Sequence[Tensor], options: str, shape: Sequence[int] | None = None
+) -> list[Tensor]:
     """Compiled code never comes here: it allocates the results itself."""
-    results = _new_results(tensors, options)
+    results = _new_results(tensors, options, shape)
     fused_convolution_out(tensors, results, options)
     return results
 
 
 _library = torch.library.Library("kiln", "FRAGMENT")
-_library.define("fused_convolution(Tensor[] tensors, str options) -> Tensor[]")
+_library.define(
+    "fused_convolution(Tensor[] tensors, str options, SymInt[]? shape=None) -> Tensor[]"
+)
 _library.define("fused_convolution_out(Tensor[] tensors, Tensor(a!)[] results, str options) -> ()")
 
 fused_convolution = torch.ops.kiln.fused_convolution.default

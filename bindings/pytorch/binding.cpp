@@ -1,0 +1,225 @@
+#include "pytorch/binding.h"
+
+#include "pytorch/route.h"
+
+namespace kiln::pytorch {
+namespace {
+
+OperandId id_at(const Recipe& recipe, std::size_t place) {
+  const std::size_t inputs = recipe.inputs.size();
+  return place < inputs ? recipe.inputs[place] : recipe.outputs[place - inputs];
+}
+
+std::string_view name_of(OperandId id) {
+  switch (id) {
+    case conv::kX: return "x";
+    case conv::kW: return "w";
+    case conv::kY: return "y";
+    case conv::kW1: return "w1";
+    case conv::kBias:
+    case conv::kBias1: return "bias";
+    case conv::kScale:
+    case conv::kScale1: return "scale";
+    case conv::kZ:
+    case conv::kZ1: return "residual";
+    case conv::kPrologueA: return "a";
+    case conv::kPrologueB: return "b";
+    case conv::kNormalized: return "normalized";
+    case conv::kChannelNormWeight:
+    case conv::kNormWeight: return "a norm's weight";
+    case conv::kChannelNormBias:
+    case conv::kNormBias: return "a norm's bias";
+    default: return "a statistic";
+  }
+}
+
+std::string device_name(Device device) {
+  return device.type == abi().cuda ? fmt::format("cuda:{}", device.index) : "cpu";
+}
+
+// The stride of an axis of size 1 doesn't matter.
+bool lie_alike(const conv::Tensor& a, const conv::Tensor& b) {
+  if (a.type != b.type || a.shape != b.shape) return false;
+  for (std::size_t axis = 0; axis < a.shape.size(); ++axis) {
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
+class Binder {
+ public:
+  Binder(const Recipe& recipe, std::span<Operand> operands, conv::Problem& problem)
+      : recipe_(recipe), operands_(operands), problem_(problem) {}
+
+  void bind_tensors();
+  // After the tensors, which give the vectors their shapes.
+  void bind_vectors();
+
+ private:
+  // Null if the recipe has no such operand.
+  [[nodiscard]] Operand* find(OperandId id) const;
+  [[nodiscard]] bool is_output(OperandId id) const { return id == recipe_.outputs.front(); }
+  [[nodiscard]] conv::Tensor activation(OperandId id) const;
+  [[nodiscard]] conv::Tensor filter(OperandId id) const;
+  [[nodiscard]] std::optional<conv::Tensor> residual(OperandId id) const;
+  // These two say whether it is there. The first vector of an epilogue sets the type of the others.
+  bool vector(OperandId id, DataType type, const Dims& shape) const;
+  bool vector(OperandId id, conv::Epilogue& epilogue, std::int64_t channels) const;
+  void bind_prologue(DataType real);
+  void bind_norms(DataType real);
+
+  const Recipe& recipe_;
+  std::span<Operand> operands_;
+  conv::Problem& problem_;
+};
+
+Operand* Binder::find(OperandId id) const {
+  for (std::size_t place = 0; place < operands_.size(); ++place) {
+    if (id_at(recipe_, place) == id) return &operands_[place];
+  }
+  return nullptr;
+}
+
+conv::Tensor Binder::activation(OperandId id) const {
+  Operand* operand = find(id);
+  if (operand == nullptr) return {};
+  const Dims& shape = operand->layout().shape;
+  if (shape.size() < 3)
+    refuse("{} must have 3 to 5 axes, but its shape is {}", name_of(id), to_string(shape));
+  if (!is_output(id)) operand->use_as_activation(recipe_.format, problem_.pass);
+  return operand->layout();
+}
+
+conv::Tensor Binder::filter(OperandId id) const {
+  Operand* operand = find(id);
+  if (operand == nullptr) return {};
+  // An f32 weight beside 16-bit activations is rounded here, and so stays f32 for autograd.
+  const DataType own = operand->layout().type;
+  const bool narrows = own == DataType::kF32 && size_of(problem_.y.type) == 2;
+  if (!is_output(id)) operand->use_as_filter(narrows ? problem_.y.type : own);
+  return operand->layout();
+}
+
+std::optional<conv::Tensor> Binder::residual(OperandId id) const {
+  Operand* operand = find(id);
+  if (operand == nullptr) return std::nullopt;
+  operand->use_as_residual(recipe_.format);
+  return operand->layout();
+}
+
+void Binder::bind_tensors() {
+  problem_.x = activation(conv::kX);
+  problem_.y = activation(conv::kY);
+  problem_.w = filter(conv::kW);
+  problem_.epilogue.residual = residual(conv::kZ);
+  if (auto& second = problem_.second) {
+    second->w = filter(conv::kW1);
+    second->epilogue.residual = residual(conv::kZ1);
+    second->y = problem_.y;
+    problem_.y = {second->y.type,
+                  conv::output_shape(problem_.x.shape, problem_.w.shape, problem_.window)};
+  }
+}
+
+bool Binder::vector(OperandId id, DataType type, const Dims& shape) const {
+  Operand* operand = find(id);
+  if (operand == nullptr) return false;
+  if (const conv::Tensor& given = operand->layout(); given.type != type || given.shape != shape) {
+    refuse("{} must be {} of shape {}, but is {} of shape {}", name_of(id), to_string(type),
+           to_string(shape), to_string(given.type), to_string(given.shape));
+  }
+  const bool copied = operand->use_as_vector();
+  if (copied && std::ranges::count(recipe_.outputs, id) > 0)
+    refuse("{} must be contiguous", name_of(id));
+  return true;
+}
+
+bool Binder::vector(OperandId id, conv::Epilogue& epilogue, std::int64_t channels) const {
+  const Operand* operand = find(id);
+  if (operand == nullptr) return false;
+  if (!epilogue.vector_type) epilogue.vector_type = operand->layout().type;
+  return vector(id, *epilogue.vector_type, {channels});
+}
+
+void Binder::bind_prologue(DataType real) {
+  const Operand* first = find(conv::kPrologueA);
+  if (first == nullptr) first = find(conv::kPrologueB);
+  if (first == nullptr) return;
+  const Dims& source = (problem_.pass == conv::Pass::kBackwardData ? problem_.y : problem_.x).shape;
+  const bool per_image = first->layout().shape.size() == 2;
+  const Dims shape = per_image ? Dims{source[0], source[1]} : Dims{source[1]};
+  problem_.prologue->per = per_image ? conv::Per::kImageAndChannel : conv::Per::kChannel;
+  problem_.prologue->a = vector(conv::kPrologueA, real, shape);
+  problem_.prologue->b = vector(conv::kPrologueB, real, shape);
+}
+
+void Binder::bind_norms(DataType real) {
+  const conv::Tensor& output = find(recipe_.outputs.front())->layout();
+  conv::Epilogue& last = problem_.second ? problem_.second->epilogue : problem_.epilogue;
+  const std::int64_t channels = output.shape[1];
+  if (auto& norm = problem_.channel_norm) {
+    norm->weight = vector(conv::kChannelNormWeight, last, channels);
+    norm->bias = vector(conv::kChannelNormBias, last, channels);
+    if (!norm->in_place && !lie_alike(find(conv::kNormalized)->layout(), output))
+      refuse("normalized must have the output's type, shape and strides");
+  }
+  if (auto& statistics = problem_.statistics) {
+    statistics->affine = vector(conv::kNormWeight, last, channels);
+    if (vector(conv::kNormBias, last, channels) != statistics->affine)
+      refuse("the statistics' norm takes a weight and a bias, or neither");
+    const bool per_image = statistics->per == conv::Per::kImageAndChannel;
+    for (const OperandId id : {conv::kMean, conv::kVariance, conv::kNextA, conv::kNextB})
+      vector(id, real, per_image ? Dims{output.shape[0], channels} : Dims{channels});
+  }
+}
+
+void Binder::bind_vectors() {
+  const conv::Pass pass = problem_.pass;
+  const std::int64_t channels =
+      (pass == conv::Pass::kBackwardData ? problem_.x : problem_.y).shape[1];
+  conv::Epilogue& epilogue = problem_.epilogue;
+  epilogue.bias = vector(conv::kBias, epilogue, channels) && pass != conv::Pass::kBackwardBias;
+  epilogue.scale = vector(conv::kScale, epilogue, channels);
+  if (auto& second = problem_.second) {
+    second->epilogue.bias = vector(conv::kBias1, second->epilogue, second->y.shape[1]);
+    second->epilogue.scale = vector(conv::kScale1, second->epilogue, second->y.shape[1]);
+  }
+  const DataType real = problem_.y.type == DataType::kF64 ? DataType::kF64 : DataType::kF32;
+  if (problem_.prologue) bind_prologue(real);
+  if (problem_.channel_norm || problem_.statistics) bind_norms(real);
+}
+
+}  // namespace
+
+Device device_of(const Recipe& recipe, std::span<const Operand> operands) {
+  const Device device = operands.front().source().device();
+  for (std::size_t place = 0; place < operands.size(); ++place) {
+    const std::string_view name = name_of(id_at(recipe, place));
+    const Device own = operands[place].source().device();
+    if (own != device || own.type != served_type()) {
+      refuse("the tensors must be on one CUDA device, but there is {}{} on {}",
+             own == device
+                 ? ""
+                 : fmt::format("{} on {}, and ", name_of(id_at(recipe, 0)), device_name(device)),
+             name, device_name(own));
+    }
+    if (!operands[place].is_supported())
+      refuse("{} must be f16, bf16, f32 or f64, in up to 5 axes", name);
+  }
+  return device;
+}
+
+Call bind_call(const Recipe& recipe, std::span<Operand> operands, Device device) {
+  Call call(device, Demand::kRequired, Switches::current());
+  call.problem = recipe.problem;
+  call.numbers = recipe.numbers;
+  Binder binder(recipe, operands, call.problem);
+  binder.bind_tensors();
+  binder.bind_vectors();
+  call.apply_switches();
+  for (std::size_t place = 0; place < operands.size(); ++place)
+    call.bind(id_at(recipe, place), operands[place]);
+  return call;
+}
+
+}  // namespace kiln::pytorch
