@@ -1,0 +1,126 @@
+"""Turns pointwise steps into one of the library's activations, or else into a CUDA expression."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from kiln.torch._compile.nodes import operation, real_tensors
+from kiln.torch._compile.steps import FORMULAS, Kind, Step
+from kiln.torch._compile.vectors import number
+from kiln.torch._compile.views import is_copy, is_view
+from kiln.torch._fused import Activation
+
+# An expression can't name a value, so each reuse of one doubles its text.
+_LONGEST_EXPRESSION = 2000
+_LARGEST_LITERAL = torch.finfo(torch.float32).max
+_FAR = 1e30
+
+# The library's activations, as functions of the input and the coefficient.
+_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": torch.clone,
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+# With these comes a point where the function's magnitude is its coefficient, and the sign there.
+_WITH_COEFFICIENT: dict[str, tuple[Callable[[Tensor, float], Tensor], float, int]] = {
+    "clipped_relu": (lambda x, top: x.clamp(0, top), _FAR, 1),
+    "leaky_relu": (F.leaky_relu, -1.0, -1),
+    "elu": (F.elu, -_FAR, -1),
+}
+
+
+def _nodes(steps: Sequence[Step]) -> list[Node]:
+    return [node for step in steps for node in step.nodes]
+
+
+def _evaluate(steps: Sequence[Step], x: Tensor) -> Tensor:
+    values = {steps[0].source: x}
+    for node in _nodes(steps):
+        if is_copy(node) or is_view(node):
+            values[node] = values[node.args[0]]
+            continue
+        args = [
+            values.get(each, x.new_tensor(number(each) or 0.0)) if isinstance(each, Node) else each
+            for each in node.args
+        ]
+        values[node] = node.target(*args, **node.kwargs)
+    return values[steps[-1].result]
+
+
+@functools.cache
+def _probes() -> Tensor:
+    magnitudes = torch.cat([torch.logspace(-8, 30, 229), torch.arange(0, 32, 1 / 16)]).double()
+    return torch.cat([magnitudes, -magnitudes, torch.tensor([torch.nan])])
+
+
+def named(steps: Sequence[Step]) -> Activation | None:
+    """Compares values in f64, since there is no end to the ways of spelling a function."""
+    if all(step.kind in (Kind.COPY, Kind.VIEW) for step in steps):
+        return Activation()
+    if any(step.operands for step in steps):
+        return None
+    with real_tensors():
+        # A function's corners tend to lie at its own constants.
+        constants = [number(each) or 0.0 for node in _nodes(steps) for each in node.args]
+        corners = torch.tensor(constants, dtype=torch.float64)
+        x = torch.cat([_probes(), corners * (1 - 1e-9), corners, corners * (1 + 1e-9)])
+        y = _evaluate(steps, x)
+        matches = functools.partial(torch.allclose, y, rtol=1e-6, atol=1e-12, equal_nan=True)
+        for name, plain in _PLAIN.items():
+            if matches(plain(x)):
+                return Activation(name)
+        for name, (function, point, sign) in _WITH_COEFFICIENT.items():
+            coefficient = sign * _evaluate(steps, x.new_tensor(point)).item()
+            if 0 < coefficient < _FAR and matches(function(x, coefficient)):
+                return Activation(name, coefficient)
+    return None
+
+
+def _literal(value: float) -> str:
+    text = f"{max(-_LARGEST_LITERAL, min(value, _LARGEST_LITERAL)):.9g}"
+    text += "f" if re.search("[.e]", text) else ".0f"
+    return f"({text})" if text.startswith("-") else text
+
+
+# With 16-bit tensors, rounding hides the error of the hardware's approximations.
+_APPROXIMATE = {
+    "div": "__fdividef({0},{1})",
+    "reciprocal": "__fdividef(1.0f,{0})",
+    "exp": "__expf({0})",
+    "sigmoid": "__fdividef(1.0f,1.0f+__expf(-{0}))",
+}
+
+
+def _formula(node: Node, args: list[str], approximate: bool) -> str:
+    name, constant = operation(node), number(node.args[-1])
+    if name == "div" and constant:
+        return f"({args[0]}*{_literal(1 / constant)})"
+    if name == "pow" and constant in (2, 3, 4):
+        return "(" + "*".join(args[:1] * int(constant)) + ")"
+    if "alpha" in node.kwargs:
+        args[1] = f"({args[1]}*{_literal(node.kwargs['alpha'])})"
+    return ((approximate and _APPROXIMATE.get(name)) or FORMULAS[name]).format(*args)
+
+
+def expression(
+    steps: Sequence[Step], source: str, operands: Mapping[Node, str], dtype: torch.dtype
+) -> Activation | None:
+    """`source` and `operands` give the text for what the steps read. None if it is too long."""
+    texts = {steps[0].source: source, **operands}
+    for node in _nodes(steps):
+        if is_copy(node) or is_view(node):
+            texts[node] = texts[node.args[0]]
+            continue
+        args = [texts.get(each) or _literal(number(each) or 0.0) for each in node.args]
+        texts[node] = _formula(node, args, approximate=dtype != torch.float32)
+        if len(texts[node]) > _LONGEST_EXPRESSION:
+            return None
+    return Activation("expression", expression=texts[steps[-1].result])

@@ -1,0 +1,68 @@
+"""Turns the convolutions of an inference graph into Kiln's operator, with all that it can fuse."""
+
+from collections.abc import Callable
+
+from torch.fx import Graph, Node
+
+from kiln.torch._compile.channel_norms import fuse_channel_norm, normalise_in_place
+from kiln.torch._compile.epilogues import fuse_epilogue
+from kiln.torch._compile.nodes import FLOATS, aten, equal, example, fake, is_erased, shape
+from kiln.torch._compile.norms import KEPT_WHOLE
+from kiln.torch._compile.pairs import fuse_pair, widen_gate
+from kiln.torch._compile.prologues import fuse_prologue
+from kiln.torch._compile.site import Note, Site, layer_name
+from kiln.torch._compile.sizes import detach_sizes
+from kiln.torch._compile.statistics import expand_group_norm, take_mean
+
+__all__ = ["KEPT_WHOLE", "Note", "rewrite"]
+
+
+def _unsuited(convolution: Node) -> str | None:
+    x, weight = convolution.args[:2]
+    if fake(x).dtype not in FLOATS:
+        return f"layers in {fake(x).dtype} aren't fused"
+    if not all(map(example, shape(x))):
+        return "its input is empty, or has a size that depends on data"
+    if not all(equal(size, example(size)) for size in shape(weight)):
+        return "its filter's shape is symbolic"
+    return None
+
+
+def rewrite(
+    graph: Graph, refusal: Callable[[Node], str | None], frozen: bool = False
+) -> list[Note]:
+    """Gives a note for each convolution. Those for which `refusal` gives a reason stay as they are.
+
+    `frozen` says that whatever follows from the weights alone will be computed only once. The
+    operators give channels-last results, and the caller must mend the strides of what reads them.
+    """
+    graph.eliminate_dead_code()
+    convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
+    reasons = {node: refusal(node) or _unsuited(node) for node in sorted(convolutions)}
+    refused = [Note(layer_name(node), "", why) for node, why in reasons.items() if why]
+    if all(reasons.values()):
+        return refused
+    # torch.export leaves these checks, which have passed by now, and which would count as readers.
+    for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(check)
+    detach_sizes(graph)
+    sites = [Site(node) for node, why in reasons.items() if not why]
+
+    # Where two branches are added, the later one takes the other as its residual.
+    for site in reversed(sites):
+        fuse_epilogue(site)
+    for each_node in (fuse_channel_norm, expand_group_norm, take_mean):
+        for node in list(graph.nodes):
+            if not is_erased(node):
+                each_node(node)
+    for site in sites:
+        widen_gate(site, frozen)
+        fuse_prologue(site)
+    for site in sites:
+        normalise_in_place(site)
+        fuse_pair(site)
+
+    graph.eliminate_dead_code()
+    for site in sites:
+        site.node.meta.pop("kiln_site")
+    return [site.note() for site in sites] + refused

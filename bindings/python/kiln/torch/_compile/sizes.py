@@ -1,0 +1,40 @@
+"""States symbolic sizes in terms of the graph's inputs.
+
+A tracer reads a size from whichever tensor has it. Such a reader would keep alive a tensor that
+fusion has no other need for.
+"""
+
+import torch
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from kiln.torch._compile.nodes import erase_unused, fake, operation, propagate
+
+
+def _propagate_new(node: Node) -> None:
+    if "val" not in node.meta:
+        for source in node.all_input_nodes:
+            _propagate_new(source)
+        propagate(node)
+
+
+def detach_sizes(graph: Graph) -> None:
+    tracer = GraphAppendingTracer(graph)
+    symbols = {
+        fake(node).node.expr: Proxy(node, tracer)
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(node.meta.get("val"), torch.SymInt)
+    }
+    for node in list(graph.nodes):
+        if operation(node) not in ("sym_size", "sym_numel") or node.args[0].op == "placeholder":
+            continue
+        size = fake(node)
+        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= symbols.keys():
+            with graph.inserting_before(node):
+                size = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+            if isinstance(size, Proxy):
+                _propagate_new(size.node)
+                node.replace_all_uses_with(size.node)
+                erase_unused(node)
