@@ -26,6 +26,8 @@ enum class KernelKind {
   kRepackNchwFilter,
   kFinishSwapped,
   kToNhwc,
+  kElementwise,
+  kMergeStatistics,
 };
 
 // How the time on the SMs and that of device memory combine: as a norm of order 1, 2 or 4.

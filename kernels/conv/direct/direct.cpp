@@ -19,8 +19,9 @@ Config configure(const Request& request) {
   i64 largest = std::max({count_outputs(shape), shape.y_pixels(), shape.taps()});
   for (int axis = 0; axis < device::kAxes; ++axis) {
     const device::Axis& a = shape.axes[axis];
-    largest = std::max(largest, std::max(shape.extents.x[axis], shape.extents.y[axis] * a.stride) +
-                                    a.pad + i64{a.filter} * a.dilation);
+    largest = std::max(
+        largest, std::max(shape.extents.x[axis] * a.upsample, shape.extents.y[axis] * a.stride) +
+                     a.pad + i64{a.filter} * a.dilation);
   }
   Config config{.wide = request.any_strides || largest >= 1 << 30};
   if (request.is_fprop()) {
@@ -74,6 +75,7 @@ std::vector<Variant> variants(const Request& request) {
 extern const Algorithm kDirect{.name = "direct",
                                .serves = Serves::kBoth,
                                .takes_any_strides = true,
+                               .fuses = {.resampling = true},
                                .refusal = refusal,
                                .variants = variants};
 

@@ -40,6 +40,20 @@ KILN_INLINE Location location_of(const Shape& shape, Int channel, const Point<In
           int(dest.outer), int(channel)};
 }
 
+template <class Layer, class Int>
+KILN_INLINE auto output_sum(const Params& params, const Shape& shape, Int channel,
+                            const Point<Int>& dest) {
+  if constexpr (Layer::kShape.transposed() && Layer::kShape.resamples()) {
+    Accumulator<typename Layer::In> sum = 0;
+    for_each_place(shape, dest, [&](const Point<Int>& place) {
+      sum += fprop_sum<Layer>(params, shape, channel, place);
+    });
+    return sum;
+  } else {
+    return fprop_sum<Layer>(params, shape, channel, dest);
+  }
+}
+
 template <class Layer>
 KILN_INLINE void fprop(const Params& params, const Shape& shape, Index<Layer> index, bool exists) {
   const Epilogue<Layer> epilogue(params);
@@ -48,7 +62,7 @@ KILN_INLINE void fprop(const Params& params, const Shape& shape, Index<Layer> in
     const auto [channel, dest] =
         locate<Layer, Index<Layer>>(index, shape.groups * shape.dest_channels(), shape.dest_size(0),
                                     shape.dest_size(1), shape.dest_size(2));
-    epilogue.store(fprop_sum<Layer>(params, shape, channel, dest), channel,
+    epilogue.store(output_sum<Layer>(params, shape, channel, dest), channel,
                    location_of(shape, channel, dest));
   }
   epilogue.end_tile();

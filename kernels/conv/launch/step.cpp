@@ -48,8 +48,9 @@ Step make_step(const KernelTemplate& kernel, const Request& request, Geometry ge
             .params = {params.begin(), params.end()}};
   const std::size_t last = request.second ? params.size() / 2 : 0;
   step.bind(request.out, last + offsetof(Params, out));
-  step.output_is_z = !(request.second ? request.second->z : request.z);
-  if (step.output_is_z) step.bind(request.out, last + offsetof(Params, z));
+  const Request& stored = request.second ? *request.second : request;
+  step.output_is_z = !stored.z && !stored.epilogue.raw;
+  if (!stored.z) step.bind(request.out, last + offsetof(Params, z));
   bind_inputs(step, request, 0);
   if (request.second) {
     Request second = request.second_half();

@@ -86,6 +86,31 @@ int broken_cluster_limit(const KernelManager& manager, const Executable& executa
   return executable.cluster() > limit ? limit : 0;
 }
 
+// For each part of the request, whether it has a pass of its own. A choice's name lists its
+// rewrites.
+std::string describe_fusions(const Request& request, std::string_view name) {
+  const auto uses = [&](const Rewrite& rewrite) {
+    return name.find(fmt::format("{}:", rewrite.algorithm.name)) != std::string_view::npos;
+  };
+  std::string text;
+  const auto add = [&](bool present, std::string_view part, bool separate) {
+    if (present) text += fmt::format("  {}: {}\n", part, separate ? "a pass of its own" : "fused");
+  };
+  const device::Shape& shape = request.shape;
+  const bool resampling_pass = uses(shape.transposed() ? kGathered : kSourcePass);
+  add(request.prologue.has_value(), "prologue", uses(kSourcePass));
+  if (uses(kUpsampled)) {
+    text += "  upsampling: folded into the filter\n";
+  } else {
+    add(std::ranges::any_of(shape.axes, [](const device::Axis& a) { return a.upsample > 1; }),
+        "upsampling", resampling_pass);
+  }
+  add(shape.padding != device::Padding::kZeros, "padding", resampling_pass);
+  add(request.channel_norm.has_value(), "channel norm", uses(kNormPass));
+  add(request.statistics.has_value(), "statistics", uses(kStatisticsPass));
+  return text;
+}
+
 }  // namespace
 
 std::size_t ProblemHash::operator()(const Problem& problem) const {
@@ -248,8 +273,11 @@ std::vector<KernelRef> Plan::State::fallback_kernels(KernelManager& manager) con
   }
   // It alone takes an empty batch, and sizes past 31 bits.
   if (problem_.pass != Pass::kBackwardBias) {
-    const Choice direct = rank_choices(requests.back(), kDirect.name).front();
-    for (const Step& step : direct.build(requests.back()).value_or(Steps{}))
+    Request& widest = requests.back();
+    widest.channel_norm.reset();  // their passes are among the general kernels
+    widest.statistics.reset();
+    const Choice direct = rank_choices(widest, kDirect.name).front();
+    for (const Step& step : direct.build(widest).value_or(Steps{}))
       kernels.push_back({make_pack(step.kernel), step.kernel.name});
   }
   return kernels;
@@ -268,6 +296,7 @@ std::string Plan::State::describe() const {
   if (problem_.second && choice_.algorithm == &kUnfused.algorithm) {
     text += "  not fused: each algorithm that could is refused below, or was found slower\n";
   }
+  text += describe_fusions(make_request(problem_, device_), own_->name());
   text += fmt::format("  workspace: {} bytes\n", own_->workspace());
   for (const AlgorithmInfo& info : list_algorithms(problem_, device_, options_)) {
     if (!info.refusal.empty()) text += fmt::format("  not {}: {}\n", info.name, info.refusal);

@@ -27,14 +27,14 @@ const Algorithm& find_algorithm(std::string_view name) {
 std::optional<Steps> build_rewritten(const Rewrite* rewrite, const std::vector<Choice>& choices,
                                      const Request& request) {
   const std::vector<Request> parts = rewrite->parts(request);
-  Steps steps;
-  if (rewrite->prepare != nullptr) steps.push_back(rewrite->prepare(request));
+  Steps steps = rewrite->before.steps != nullptr ? rewrite->before.steps(request) : Steps{};
   for (std::size_t i = 0; i < parts.size(); ++i) {
     std::optional<Steps> part = choices.at(i).build(parts[i]);
     if (!part) return std::nullopt;
     std::ranges::move(*part, std::back_inserter(steps));
   }
-  if (rewrite->finish != nullptr) steps.push_back(rewrite->finish(request));
+  if (rewrite->after.steps != nullptr)
+    std::ranges::move(rewrite->after.steps(request), std::back_inserter(steps));
   return steps;
 }
 
@@ -43,14 +43,14 @@ Variant rewritten(const Rewrite& rewrite, const Request& request,
                   const std::vector<Choice>& choices) {
   Variant all{.build = std::bind_front(build_rewritten, &rewrite, choices),
               .repairs = rewrite.repairs};
-  if (rewrite.prepare != nullptr) all.cost += Cost(request.device, rewrite.prepare_work(request));
+  if (rewrite.before.cost != nullptr) all.cost += rewrite.before.cost(request);
   for (const Choice& choice : choices) {
     all.config += (all.config.empty() ? "" : "+") + choice.name();
     all.cost += choice.variant.cost;
     all.workspace = std::max(all.workspace, choice.variant.workspace);
     all.repairs |= choice.variant.repairs;
   }
-  if (rewrite.finish != nullptr) all.cost += Cost(request.device, rewrite.finish_work);
+  if (rewrite.after.cost != nullptr) all.cost += rewrite.after.cost(request);
   const std::size_t scratch = rewrite.scratch_bytes != nullptr ? rewrite.scratch_bytes(request) : 0;
   all.workspace = all.workspace == 0 ? workspace_for(scratch)
                                      : round_up(scratch, kWorkspaceAlignment) + all.workspace;
@@ -113,7 +113,7 @@ std::string collect(const Algorithm& algorithm, const Request& request,
     return "computes outputs near a NaN again, which contain_nan rules out";
   }
   for (Variant& variant : variants) {
-    if (request.second && algorithm.serves == Serves::kBoth) variant.config += "/fused";
+    if (request.second && algorithm.variants != nullptr) variant.config += "/fused";
     choices.push_back({&algorithm, std::move(variant)});
   }
   return variants.empty() ? "none of its tiles fits the problem, device and workspace limit" : "";
@@ -138,7 +138,10 @@ std::vector<Choice> forced_choices(const Request& request, std::string_view forc
 
 std::int64_t inputs_for(std::int64_t outputs, const Tensor& w, const Window& window,
                         std::size_t axis) {
-  return outputs * window.stride[axis] + (w.shape[axis + 2] - 1) * window.dilation[axis];
+  // Padding from x itself needs enough of it.
+  const bool zeros = window.padding == Padding::kZeros;
+  return (zeros ? 0 : std::max(window.pad_low[axis], window.pad_high[axis])) +
+         outputs * window.stride[axis] + (w.shape[axis + 2] - 1) * window.dilation[axis];
 }
 
 // The same layer at sizes that fill any GPU several times over.

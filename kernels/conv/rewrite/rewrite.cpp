@@ -1,6 +1,35 @@
 #include "conv/rewrite/rewrite.h"
 
+#include <fmt/format.h>
+
+#include "device/core/resampling.h"
+
 namespace kiln::conv {
+
+std::string workspace_refusal(const Request& request, std::size_t bytes) {
+  const std::size_t needed = workspace_for(round_up(bytes, kWorkspaceAlignment));
+  if (needed <= request.workspace_limit) return {};
+  return fmt::format("needs {} bytes of workspace, but the limit is {}", needed,
+                     request.workspace_limit);
+}
+
+std::array<i64, device::kAxes> resampled_sizes(const device::Shape& shape) {
+  std::array<i64, device::kAxes> sizes{};
+  for (int axis = 0; axis < device::kAxes; ++axis) {
+    sizes.at(axis) = shape.padding == device::Padding::kZeros
+                         ? shape.extents.x[axis] * shape.axes[axis].upsample
+                         : reached(shape, axis);
+  }
+  return sizes;
+}
+
+void drop_resampling(device::Shape& shape) {
+  for (device::Axis& axis : shape.axes) {
+    axis.upsample = 1;
+    if (shape.padding != device::Padding::kZeros) axis.pad = 0;
+  }
+  shape.padding = device::Padding::kZeros;
+}
 
 void make_regular(Request& request) {
   device::Shape& shape = request.shape;

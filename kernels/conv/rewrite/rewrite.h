@@ -4,6 +4,12 @@
 
 namespace kiln::conv {
 
+// What a rewrite launches besides its parts.
+struct OwnLaunches {
+  Steps (*steps)(const Request&) = nullptr;
+  Cost (*cost)(const Request&) = nullptr;
+};
+
 // States a problem as one or more others, which run in order. It chooses no kernels for those:
 // selection does, and offers the results as its candidates.
 struct Rewrite {
@@ -14,14 +20,19 @@ struct Rewrite {
 
   // The workspace that carries results from one launch to a later one.
   std::size_t (*scratch_bytes)(const Request&) = nullptr;
-  // A launch before the parts, and its work.
-  Step (*prepare)(const Request&) = nullptr;
-  LaunchWork (*prepare_work)(const Request&) = nullptr;
-  // A launch after the parts, its work, and whether it computes outputs near a NaN again.
-  Step (*finish)(const Request&) = nullptr;
-  LaunchWork finish_work{};
+  OwnLaunches before;
+  OwnLaunches after;
+  // It computes outputs near a NaN again.
   bool repairs = false;
 };
+
+// Why `bytes` of scratch don't fit the request's workspace, or nothing.
+std::string workspace_refusal(const Request& request, std::size_t bytes);
+
+// The sizes of x once it is upsampled, and padded with anything but zeros.
+std::array<i64, device::kAxes> resampled_sizes(const device::Shape& shape);
+// For a shape whose x now has those sizes.
+void drop_resampling(device::Shape& shape);
 
 // Gives the axes that now have size 1 their strides, and a missing residual the output's.
 void make_regular(Request& request);

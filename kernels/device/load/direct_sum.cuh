@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/core/extent.cuh"
+#include "device/core/resampling.cuh"
 #include "device/load/prologue.cuh"
 
 // One output's sum by the definition, on ordinary cores and straight from global memory. The direct
@@ -21,7 +21,7 @@ KILN_INLINE bool find_source(const Shape& shape, const Point<Int>& dest, const P
       inside &= (dest.at[axis] - shift) % a.stride == 0;
       from.at[axis] = (dest.at[axis] - shift) / a.stride;
     } else {
-      from.at[axis] = dest.at[axis] * a.stride + shift;
+      from.at[axis] = pixel_at(shape, axis, dest.at[axis] * a.stride + shift);
     }
     inside &= from.at[axis] >= 0 && from.at[axis] < static_cast<Int>(shape.source_size(axis));
   }

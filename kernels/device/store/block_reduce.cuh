@@ -4,6 +4,15 @@
 
 namespace kiln::device {
 
+// Of each run of kLanes neighbouring threads, for all of them. If kLanes > 1, whole warps call it.
+template <int kLanes, class Real>
+KILN_INLINE Real sum_over_lanes(Real value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(~0U, value, distance);
+  return value;
+}
+
 // For a block of kWidth by kHeight threads: adds up `value` over threadIdx.y, in a fixed order.
 // The total is valid where threadIdx.y is 0. Every thread must call it.
 template <int kWidth, int kHeight, class Real, int kCount>

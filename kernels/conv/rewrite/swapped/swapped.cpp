@@ -45,19 +45,13 @@ std::string refusal(const Request& request) {
   }
   if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
   if (request.out.view.shape.product() > 1 << 30) return "counts the filter's elements in 30 bits";
-  const std::size_t needed = workspace_for(round_up(scratch_bytes(request), kWorkspaceAlignment));
-  if (needed <= request.workspace_limit) return {};
-  return fmt::format("needs {} bytes of workspace, but the limit is {}", needed,
-                     request.workspace_limit);
+  return workspace_refusal(request, scratch_bytes(request));
 }
 
 std::vector<Request> as_stem(const Request& original) {
-  const std::size_t taken = round_up(scratch_bytes(original), kWorkspaceAlignment);
-  Request request = original;
+  Request request = original.after_scratch(scratch_bytes(original));
   Shape& shape = request.shape;
-  request.workspace_limit -= taken;
-  request.out = sums_of(request);
-  request.workspace_offset += taken;
+  request.out = sums_of(original);
   request.epilogue = {.raw = true};
 
   std::swap(request.x, request.y);
@@ -71,7 +65,7 @@ std::vector<Request> as_stem(const Request& original) {
   return {request};
 }
 
-Step finishing_step(const Request& request) {
+Steps finishing_steps(const Request& request) {
   using device::swapped::Params;
   constexpr int kThreads = device::swapped::Config{}.threads;
   Step step = make_step(
@@ -79,7 +73,11 @@ Step finishing_step(const Request& request) {
       {.grid = {ceil_div<i64>(request.out.view.shape.product(), kThreads)}, .block = {kThreads}},
       Params{{.extents = request.shape.extents}});
   step.bind(sums_of(request), offsetof(Params, sums));
-  return step;
+  return {step};
+}
+
+Cost finishing_cost(const Request& request) {
+  return {request.device, {KernelKind::kFinishSwapped}};
 }
 
 }  // namespace
@@ -90,8 +88,7 @@ extern const Rewrite kSwapped{.algorithm = {.name = "swapped",
                                             .refusal = refusal},
                               .parts = as_stem,
                               .scratch_bytes = scratch_bytes,
-                              .finish = finishing_step,
-                              .finish_work = {KernelKind::kFinishSwapped},
+                              .after = {finishing_steps, finishing_cost},
                               .repairs = true};
 
 }  // namespace kiln::conv

@@ -61,10 +61,7 @@ std::string refusal(const Request& request) {
   const i64 x = request.x->view.shape.product(), dy = request.y->view.shape.product();
   if (x == 0 || dy == 0) return "has nothing to sum";
   if (std::max(x, dy) >= i64{1} << 34) return "counts pixels in 30 bits";
-  const std::size_t needed = workspace_for(copied_bytes(request));
-  if (needed <= request.workspace_limit) return {};
-  return fmt::format("needs {} bytes of workspace, but the limit is {}", needed,
-                     request.workspace_limit);
+  return workspace_refusal(request, copied_bytes(request));
 }
 
 std::vector<Request> of_copies(const Request& original) {
@@ -77,7 +74,7 @@ std::vector<Request> of_copies(const Request& original) {
   return {request.after_scratch(x.bytes + dy.bytes)};
 }
 
-Step copying_step(const Request& original) {
+Steps copying_steps(const Request& original) {
   using to_nhwc::Config, to_nhwc::kSide, to_nhwc::kThreads, to_nhwc::kVector;
   const auto [x, dy] = copies_of(original);
   Request request = original;
@@ -90,15 +87,16 @@ Step copying_step(const Request& original) {
        .shared = kSide * (kSide + kVector) * request.element_bytes()},
       to_nhwc::Params{{.extents = request.shape.extents}});
   if (dy.tiles > 0) step.bind(dy.operand, offsetof(to_nhwc::Params, dy_copy));
-  return step;
+  return {step};
 }
 
 // The part's rows are channels, so it writes an NCHW filter a sector for every element or two.
-LaunchWork copying_work(const Request& request) {
+Cost copying_cost(const Request& request) {
   const bool scatters = request.shape.w_strides.channel != 1;
   const auto elements = static_cast<double>(request.out.view.shape.product());
-  return {KernelKind::kToNhwc, 0,
-          2 * static_cast<double>(copied_bytes(request)) + (scatters ? 16 * elements : 0)};
+  return {request.device,
+          {KernelKind::kToNhwc, 0,
+           2 * static_cast<double>(copied_bytes(request)) + (scatters ? 16 * elements : 0)}};
 }
 
 }  // namespace
@@ -107,7 +105,6 @@ extern const Rewrite kToNhwc{
     .algorithm = {.name = "to_nhwc", .uses_tensor_cores = true, .refusal = refusal},
     .parts = of_copies,
     .scratch_bytes = copied_bytes,
-    .prepare = copying_step,
-    .prepare_work = copying_work};
+    .before = {copying_steps, copying_cost}};
 
 }  // namespace kiln::conv
