@@ -5,6 +5,13 @@ find_package(nanobind CONFIG REQUIRED)
 # The build tree's python/ holds the package as it is installed, for PYTHONPATH.
 set(package ${PROJECT_BINARY_DIR}/python/kiln)
 
+# torch.compile finds the backend through an entry point, so the build tree has pyproject.toml's.
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml backend REGEX ":backend\"$")
+string(REPLACE "\"" "" backend "${backend}")
+set(metadata ${PROJECT_BINARY_DIR}/python/kiln_cuda.dist-info)
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: kiln-cuda\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\n${backend}\n")
+
 add_subdirectory(../pytorch pytorch)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)

@@ -44,7 +44,8 @@ conv::MathMode math_for(const conv::Problem& problem, const Switches& switches) 
 void Call::apply_switches() { problem.math = math_for(problem, switches); }
 
 conv::Sizes sizes_of(const conv::Problem& problem) {
-  return {problem.x, problem.second ? problem.second->y : problem.y, problem.epilogue.residual};
+  if (const auto& second = problem.second) return {problem.x, second->y, second->epilogue.residual};
+  return {problem.x, problem.y, problem.epilogue.residual};
 }
 
 void Call::execute(const conv::Plan& plan, const conv::Sizes* sizes, std::size_t workspace,

@@ -63,13 +63,13 @@ void read_epilogue(Recipe& recipe, const Json& owner, bool second) {
                {"bias", second ? conv::kBias1 : conv::kBias},
                {"residual", second ? conv::kZ1 : conv::kZ}});
   const auto [kind, coefficient, expression] = read_activation(part);
-  (second ? recipe.problem.second->epilogue : recipe.problem.epilogue) = {.activation = kind,
-                                                                          .expression = expression};
-  (second ? recipe.numbers.second : recipe.numbers.scalars) = {
-      .alpha = part.value("alpha", 1.0),
-      .beta = part.contains("residual") ? part.value("beta", 1.0) : 0,
-      .gamma = part.value("gamma", 1.0),
-      .coefficient = coefficient};
+  conv::Epilogue& epilogue = second ? recipe.problem.second->epilogue : recipe.problem.epilogue;
+  conv::Scalars& numbers = second ? recipe.numbers.second : recipe.numbers.scalars;
+  epilogue = {.activation = kind, .expression = expression};
+  numbers = {.alpha = part.value("alpha", 1.0),
+             .beta = part.contains("residual") ? part.value("beta", 1.0) : 0,
+             .gamma = part.value("gamma", 1.0),
+             .coefficient = coefficient};
 }
 
 void read_prologue(Recipe& recipe, const Json& part) {

@@ -18,6 +18,7 @@ class Workload(NamedTuple):
     dtype: torch.dtype  # the model's for inference; autocast's for training
     training: bool = False
     channels_last: bool = True
+    by_default: bool = True  # or else it runs only when it is named
 
 
 def library(name: str) -> Factory:
@@ -183,6 +184,33 @@ def detector() -> nn.Module:
     return nn.Sequential(*layers)
 
 
+class Decoder(nn.Module):
+    """One of diffusers' autoencoders, from its configuration."""
+
+    def __init__(self, name: str, **config: object) -> None:
+        super().__init__()
+        import diffusers
+
+        self.autoencoder = getattr(diffusers, name)(**config)
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return self.autoencoder.decode(latents, return_dict=False)[0]
+
+
+def diffusers_image() -> nn.Module:
+    """As in FLUX.1 and Stable Diffusion 3."""
+    return Decoder(
+        "AutoencoderKL",
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+        latent_channels=16,
+        use_quant_conv=False,
+        use_post_quant_conv=False,
+    )
+
+
 WORKLOADS = {
     "resnet50_latency": Workload(library("resnet50"), (1, 3, 224, 224), torch.half),
     "resnet50_infer": Workload(library("resnet50"), (64, 3, 224, 224), torch.half),
@@ -199,5 +227,15 @@ WORKLOADS = {
     ),
     "unet3d_train": Workload(
         UNet3d, (2, 4, 128, 128, 128), torch.bfloat16, training=True, channels_last=False
+    ),
+    "diffusers_image": Workload(
+        diffusers_image, (1, 16, 128, 128), torch.bfloat16, by_default=False
+    ),
+    "diffusers_video": Workload(
+        partial(Decoder, "AutoencoderKLWan"),
+        (1, 16, 2, 60, 104),
+        torch.bfloat16,
+        channels_last=False,
+        by_default=False,
     ),
 }

@@ -1,8 +1,9 @@
-"""Whole models on stock PyTorch and after kiln.torch.enable(), eager and compiled, in one run.
+"""Whole models on stock PyTorch and on Kiln, eager and compiled, in one run.
 
 Each model and side has a process. They compile together, and take turns on the GPU. Stock PyTorch
-has cuDNN's benchmark mode, and both sides have Inductor's freezing. Kiln is untuned, as a user
-first meets it. Needs a GPU and timm.
+has cuDNN's benchmark mode, and both sides have Inductor's freezing. Kiln's side has enable() and
+Kiln's backend, untuned, as a user first meets them. Needs a GPU and timm, and for two models
+diffusers.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ def gpu_turn(folder: Path) -> Iterator[None]:
 
 def measure(step: Callable[[], object]) -> Row:
     """wall_ms is a step as Python sees it. gpu_ms is the time in which a kernel runs, and conv_ms
-    its part in convolutions and matrix products."""
+    its part in convolutions and matrix products. peak_mb is the most that tensors held at once,
+    weights included. launches has each kernel's name and microseconds."""
     walls = []
     for _ in range(6):
         torch.cuda.synchronize()
@@ -50,15 +52,17 @@ def measure(step: Callable[[], object]) -> Row:
             step()
         torch.cuda.synchronize()
         walls.append((time.perf_counter() - begin) / 3)
+    torch.cuda.reset_peak_memory_stats()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
     kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     spent: dict[str, float] = {}
-    edge = 0
+    edge, launches = 0, []
     for kernel in sorted(kernels, key=lambda e: e.time_range.end):  # dependent launches overlap
         own = kernel.time_range.end - max(edge, kernel.time_range.start)
         spent[kernel.name] = spent.get(kernel.name, 0) + own / 1e3
+        launches.append((kernel.name, round(own, 2)))
         edge = kernel.time_range.end
     products = [n for n in spent if PRODUCTS.search(n) and not n.startswith("triton")]
     longest = sorted(spent, key=lambda name: -spent[name])[:6]
@@ -67,7 +71,9 @@ def measure(step: Callable[[], object]) -> Row:
         "gpu_ms": round(sum(spent.values()), 3),
         "conv_ms": round(sum(spent[name] for name in products), 3),
         "kernels": len(kernels),
+        "peak_mb": round(torch.cuda.max_memory_allocated() / 2**20),
         "top": "; ".join(f"{spent[name]:.2f} {name[:90]}" for name in longest),
+        "launches": launches,
     }
 
 
@@ -114,21 +120,25 @@ class Contestant:
 def run_side(name: str, side: str, folder: Path) -> None:
     import torch._inductor.config
 
+    modes, options = json.loads((folder / "settings").read_text())
     own = Contestant(WORKLOADS[name])
+    forms, first = {"eager": own.model} if "eager" in modes else {}, {}
     with gpu_turn(folder):
         own.find_f32_result()
         if side == "stock":
             torch.backends.cudnn.benchmark = True
-            first = {"eager": own.check(own.model)}
+            first["eager"] = own.check(own.model)  # cuDNN times its kernels on a quiet GPU
     if side == "kiln":
         import kiln.torch
 
         kiln.torch.enable()
-        first = {"eager": own.check(own.model)}
+        first = {mode: own.check(form) for mode, form in forms.items()}
         torch.cuda.empty_cache()
-    torch._inductor.config.freezing = True
-    forms = {"eager": own.model, "compiled": torch.compile(own.model)}
-    first["compiled"] = own.check(forms["compiled"])
+    if "compiled" in modes:
+        torch._inductor.config.freezing = True
+        backend = {"backend": "kiln", "options": options} if side == "kiln" else {}
+        forms["compiled"] = torch.compile(own.model, **backend)
+        first["compiled"] = own.check(forms["compiled"])
     if side == "kiln":
         for _ in range(4):  # until every layer has its final kernel
             for mode, form in forms.items():
@@ -148,7 +158,7 @@ def run_side(name: str, side: str, folder: Path) -> None:
     (folder / f"{name}.{side}.json").write_text(json.dumps(rows))
 
 
-def race(names: list[str], folder: Path, seconds: float) -> list[Row]:
+def race(names: list[str], sides: Sequence[str], folder: Path, seconds: float) -> list[Row]:
     deadline = time.time() + seconds
     settings = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
     jobs = {
@@ -157,7 +167,7 @@ def race(names: list[str], folder: Path, seconds: float) -> list[Row]:
             env=settings | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/{name}.{side}"},
         )
         for name in names
-        for side in SIDES
+        for side in sides
     }
 
     def late() -> list[str]:
@@ -176,21 +186,31 @@ def race(names: list[str], folder: Path, seconds: float) -> list[Row]:
 
 
 def summarise(names: list[str], rows: list[Row]) -> None:
-    """Stock's time over Kiln's."""
+    """Each measurement, and then stock's time over Kiln's."""
+    for row in rows:
+        print(*(f"{key}={value}" for key, value in row.items() if key != "top"))
     found = {(row["name"], row["side"], row["mode"]): row for row in rows}
     for mode in MODES:
-        print(f"{mode:20} stock ms   Kiln ms  by the clock  on the GPU")
+        pairs = {n: [found.get((n, side, mode), {}) for side in SIDES] for n in names}
+        if not (pairs := {name: pair for name, pair in pairs.items() if all(pair)}):
+            continue
+        print(f"\n{mode:20} stock ms   Kiln ms  by the clock  on the GPU")
         gains = []
-        for name in names:
-            stock, ours = (found.get((name, side, mode)) for side in SIDES)
-            if stock and ours:
-                gains.append(stock["wall_ms"] / ours["wall_ms"])
-                print(
-                    f"{name:20} {stock['wall_ms']:8.2f} {ours['wall_ms']:9.2f} {gains[-1]:13.2f} "
-                    f"{stock['gpu_ms'] / ours['gpu_ms']:11.2f}"
-                )
-        if gains:
-            print(f"{'geometric mean':39} {statistics.geometric_mean(gains):13.2f}\n")
+        for name, (stock, ours) in pairs.items():
+            gains.append(stock["wall_ms"] / ours["wall_ms"])
+            print(
+                f"{name:20} {stock['wall_ms']:8.2f} {ours['wall_ms']:9.2f} {gains[-1]:13.2f} "
+                f"{stock['gpu_ms'] / ours['gpu_ms']:11.2f}"
+            )
+        print(f"{'geometric mean':39} {statistics.geometric_mean(gains):13.2f}")
+
+
+def write_csv(path: Path | None, rows: list[Row]) -> None:
+    if path and rows:
+        with open(path, "w") as file:
+            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
 
 
 def main() -> int:
@@ -198,26 +218,35 @@ def main() -> int:
         run_side(sys.argv[2], sys.argv[3], Path(sys.argv[4]))
         return 0
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("--side", choices=SIDES, help="only this one")
+    parser.add_argument("--mode", choices=MODES, help="only this one")
+    parser.add_argument("--options", type=json.loads, help="for Kiln's backend, as JSON")
+    parser.add_argument("--profile", type=Path, help="where to write each launch's time, as CSV")
     parser.add_argument("--csv", type=Path, help="where to write every measurement")
     parser.add_argument("--report", type=Path, help="where to write who ran each layer")
     parser.add_argument("--seconds", type=float, default=400, help="how long compiling may take")
     options = parser.parse_intermixed_args()
     if unknown := set(options.names) - set(WORKLOADS):
         parser.error(f"there is no model {', '.join(sorted(unknown))}")
-    names = options.names or list(WORKLOADS)
+    names = options.names or [name for name, work in WORKLOADS.items() if work.by_default]
+    sides = [options.side] if options.side else SIDES
+    modes = [options.mode] if options.mode else MODES
     with tempfile.TemporaryDirectory() as folder:
-        rows = race(names, Path(folder), options.seconds)
+        Path(folder, "settings").write_text(json.dumps([modes, options.options]))
+        rows = race(names, sides, Path(folder), options.seconds)
         reports = [file.read_text() for file in sorted(Path(folder).glob("*.txt"))]
     if options.report:
         options.report.write_text("".join(reports))
-    if options.csv and rows:
-        with open(options.csv, "w") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+    launches = [
+        {key: row[key] for key in ("name", "side", "mode")} | {"us": us, "kernel": kernel}
+        for row in rows
+        for kernel, us in row.pop("launches")
+    ]
+    write_csv(options.profile, launches)
+    write_csv(options.csv, rows)
     summarise(names, rows)
-    return 0 if len(rows) == len(names) * len(SIDES) * len(MODES) else 1
+    return 0 if len(rows) == len(names) * len(sides) * len(modes) else 1
 
 
 if __name__ == "__main__":

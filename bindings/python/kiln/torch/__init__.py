@@ -14,10 +14,11 @@ from kiln.torch._functional import (
 )
 from kiln.torch._modules import accelerate
 from kiln.torch._precompile import precompile
-from kiln.torch._report import Report, Row, report
+from kiln.torch._report import Fusion, Report, Row, report
 from kiln.torch._route import disable, enable, enabled, export_pack, wait
 
 __all__ = [
+    "Fusion",
     "Report",
     "Row",
     "accelerate",

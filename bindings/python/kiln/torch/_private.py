@@ -1,4 +1,7 @@
-"""Every private name of PyTorch's that kiln.torch uses."""
+"""Every private name of PyTorch's that kiln.torch uses.
+
+Those of the compiler, which is slow to import, are in _compile/inductor.py.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence

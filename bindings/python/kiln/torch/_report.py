@@ -17,26 +17,49 @@ class Row(NamedTuple):
     why: str
 
 
+class Fusion(NamedTuple):
+    """One convolution of a graph that went through the torch.compile backend."""
+
+    layer: str
+    fused: str  # what runs with it, in one operator
+    why: str  # it took in no more, or was left to PyTorch
+
+
+# Those of each compiled graph, oldest first.
+compiled_graphs: list[list[Fusion]] = []
+
 _HEADING = "layer", "pass", "input", "runs on", "Kiln calls", "PyTorch calls", "kernel", "why"
 
 
 class Report(str):
-    """The table as text, with its `rows` for programs."""
+    """The tables as text, with their `rows` and `fusions` for programs."""
 
     rows: Sequence[Row] = ()
+    fusions: Sequence[Fusion] = ()
 
     def __repr__(self) -> str:
         return str(self)
 
 
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
 def report() -> Report:
-    """Each layer and pass that was offered to Kiln: who runs it, with which kernel, and why."""
+    """Each layer and pass that was offered to Kiln: who runs it, with which kernel, and why.
+
+    A second table has what the torch.compile backend fused, if it has been used.
+    """
     rows = []
     for layer, pass_, size, on_kiln, ours, theirs, kernel, why in Route.report():
         runs_on, reason = "Kiln" if on_kiln else "PyTorch", why.decode(errors="backslashreplace")
         rows.append(Row(layer, pass_, size, runs_on, ours, theirs, kernel, reason))
-    cells = [[str(cell) for cell in row] for row in (_HEADING, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    table = Report("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
-    table.rows = rows
+    fusions = [fusion for graph in compiled_graphs for fusion in graph]
+    text = _table([_HEADING, *rows])
+    if fusions:
+        text += "\n\n" + _table([("compiled layer", "fused", "why no more"), *fusions])
+    table = Report(text)
+    table.rows, table.fusions = rows, fusions
     return table

@@ -1,0 +1,82 @@
+"""The backend is Inductor with two more passes: one fuses, and one readies the lowering."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+import kiln
+from kiln._kiln import Route
+from kiln.torch._compile import inductor, layouts, lowering, training, trust
+from kiln.torch._compile.rewrite import KEPT_WHOLE, rewrite
+
+
+@functools.cache
+def _source_hash() -> bytes:
+    files = sorted(map(str, Path(__file__).parents[1].rglob("*.py")))
+    return bytes(inductor.get_hash_for_files(tuple(files), kiln.__version__))
+
+
+class _Pass(inductor.CustomGraphPass):
+    def __init__(self, run: Callable[[fx.Graph], None]) -> None:
+        self.run = run
+
+    def __call__(self, graph: fx.Graph) -> None:
+        self.run(graph)
+
+    def uuid(self) -> object:
+        """What the passes depend on, and Inductor's own keys lack."""
+        cudnn = torch.backends.cudnn
+        return _source_hash(), Route.served_device(), cudnn.enabled, cudnn.conv.fp32_precision
+
+
+class _Compilation:
+    """Of one of Dynamo's graphs."""
+
+    def __init__(self, frozen: bool) -> None:
+        self.frozen = frozen
+        self.notes: list[Sequence[str]] = []
+
+    def fuse(self, graph: fx.Graph) -> None:
+        """On the functional ATen graph, before it is frozen or split into forward and backward."""
+        convolves = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+        if convolves:
+            layouts.pin_strides(graph)
+            if training.has_gradients(graph):
+                self.notes += training.move_convolutions(graph)
+            else:
+                self.notes += rewrite(graph, trust.refusal, frozen=self.frozen)
+        layouts.decompose(graph, KEPT_WHOLE)
+        layouts.settle(graph)
+        if self.frozen:
+            layouts.reorder_filters(graph)
+
+    def prepare_lowering(self, graph: fx.Graph) -> None:
+        notes, self.notes = self.notes, []
+        lowering.prepare_lowering(graph, notes)
+
+
+def backend(
+    model: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    settings = inductor.settings_for(mode, options)
+    freezing = settings.get("freezing", inductor.config.freezing)
+    compilation = _Compilation(frozen=bool(freezing) and not torch.is_grad_enabled())
+    inductor.add_pass(settings, "joint_custom_pre_pass", _Pass(compilation.fuse))
+    inductor.add_pass(settings, "post_grad_custom_post_pass", _Pass(compilation.prepare_lowering))
+
+    trains = torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and value.requires_grad for value in inputs
+    )
+    whole = () if trains else KEPT_WHOLE
+    table = {op: rule for op, rule in inductor.select_decomp_table().items() if op not in whole}
+    return inductor.compile_fx(model, inputs, config_patches=settings, decompositions=table)
+
+
+backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]

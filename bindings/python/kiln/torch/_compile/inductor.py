@@ -1,0 +1,168 @@
+"""Every private name of PyTorch's compiler that the backend uses, and how its versions differ."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._inductor import config, custom_graph_pass, ir
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.lowering import lowerings, register_lowering
+from torch._inductor.utils import convert_shape_to_inductor as expressions
+from torch._inductor.virtualized import V
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+
+__all__ = [
+    "CustomGraphPass",
+    "OpOverload",
+    "compile_fx",
+    "config",
+    "expressions",
+    "free_unbacked_symbols",
+    "get_hash_for_files",
+    "lowerings",
+    "select_decomp_table",
+    "statically_known_true",
+]
+
+Buffer = Any  # a tensor in Inductor's IR
+Pass = Callable[[fx.Graph], None]
+
+
+def settings_for(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As Inductor's own backend reads and checks them."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+class _Chain(CustomGraphPass):
+    def __init__(self, *passes: Any) -> None:  # noqa: ANN401
+        self.passes = passes
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for each in self.passes:
+            each(graph)
+
+    def uuid(self) -> object:
+        ids = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.passes]
+        return tuple(ids) if all(ids) else None
+
+
+def add_pass(settings: dict[str, Any], name: str, ours: CustomGraphPass) -> None:
+    """After the program's own, if it has one."""
+    theirs = settings.get(name, getattr(config, name))
+    if not theirs:
+        settings[name] = ours
+    elif hasattr(custom_graph_pass, "get_custom_graph_passes"):  # this version takes a list
+        settings[name] = [*custom_graph_pass.get_custom_graph_passes(theirs), ours]
+    else:
+        settings[name] = _Chain(theirs, ours)
+
+
+def with_fakes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # noqa: ANN401
+    """Calls it on the fake tensors of the nodes among its arguments."""
+    args, kwargs = fx.map_arg((args, kwargs), lambda node: node.meta["val"])
+    with detect_fake_mode(args), enable_python_dispatcher():
+        return function(*args, **kwargs)
+
+
+def is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")
+
+
+def is_view(node: fx.Node) -> bool:
+    """Or a list of views. Inductor treats a reshape as one."""
+    unmarked = node.target is torch.ops.aten._unsafe_view.default
+    return unmarked or (isinstance(node.target, OpOverload) and bool(node.target.is_view))
+
+
+def can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
+    return bool(torch._C._is_alias_of(tensor.reshape(shape), tensor))
+
+
+def may_mutate(node: fx.Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return bool(node.target._schema.is_mutable)
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def sizes_depend_on_data(node: fx.Node) -> bool:
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def keep_unpadded(node: fx.Node) -> None:
+    node.meta["dislike_padding"] = True
+
+
+def hint(size: Any) -> int:  # noqa: ANN401
+    """The value that a size has in the call that is being compiled."""
+    if isinstance(size, torch.SymInt):
+        return int(size.node.hint)
+    if isinstance(size, int):
+        return size
+    sizes = V.graph.sizevars
+    return int((getattr(sizes, "optimization_hint", None) or sizes.size_hint)(size))
+
+
+def lowering_of(operator: OpOverload) -> Callable[[Callable[..., Any]], Any]:
+    return register_lowering(operator, type_promotion_kind=None)
+
+
+def as_target(lowering: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a lowering be a node's target, once the graph is past the caches."""
+    lowering._inductor_lowering_function = True  # type: ignore[attr-defined]
+    return lowering
+
+
+def current_node() -> fx.Node:
+    return V.graph.current_node
+
+
+def new_buffer(like: Tensor, strides: Sequence[Any]) -> Buffer:
+    empty = lowerings[torch.ops.aten.empty_strided.default]
+    return empty(expressions(like.shape), list(strides), dtype=like.dtype, device=like.device)
+
+
+def realized(buffer: Buffer, channels_last: bool) -> Buffer:
+    """In memory, with its axes in that order. One that is yet to be computed needs no copy."""
+    rank = len(buffer.get_size())
+    buffer.realize()
+    if rank < 3:
+        return ir.ExternKernel.require_contiguous(buffer)
+    order = [rank - 1, 0, *range(rank - 2, 0, -1)] if channels_last else range(rank - 1, -1, -1)
+    return ir.ExternKernel.require_stride_order(buffer, list(order))
+
+
+strides_in_order = ir.FlexibleLayout.fill_ordered  # of a shape, and its axes from the innermost
+call_operator = ir.FallbackKernel.create
+
+
+class _Preamble(ir.ExternKernel):
+    def __init__(self, line: str, device: torch.device) -> None:
+        super().__init__(None, ir.NoneLayout(device=device), [])
+        self.line = line
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+
+    def has_side_effects(self) -> bool:
+        return True
+
+    def codegen(self, wrapper: Any) -> None:  # noqa: ANN401
+        while hasattr(wrapper, "parent_wrapper"):
+            wrapper = wrapper.parent_wrapper
+        wrapper.add_import_once(self.line)
+
+
+def run_at_load(line: str, device: torch.device) -> None:
+    """Puts a line of Python at the top of the compiled module, which the caches keep."""
+    _Preamble(line, device)

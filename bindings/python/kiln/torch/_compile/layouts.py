@@ -1,0 +1,157 @@
+"""Lets layouts change inside a graph, while everything that can see strides finds eager's."""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from kiln.torch._compile import inductor
+from kiln.torch._fused import Layer, fused_convolution
+
+aten = torch.ops.aten
+
+_SEES_STRIDES = {
+    aten.as_strided.default,
+    aten.as_strided_scatter.default,
+    aten.resize.default,
+    aten.resize_as.default,
+    aten.sym_stride.int,
+    aten.view.dtype,
+    aten.view_as_complex.default,
+}
+_VIEWS = aten.view.default, aten._unsafe_view.default
+
+
+def call(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:  # noqa: ANN401
+    """Adds a node, with its fake value."""
+    node = graph.call_function(target, args, kwargs)
+    node.meta["val"] = inductor.with_fakes(target, *args, **kwargs)
+    return node
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node that this one is a view of."""
+    picks = node.target is operator.getitem and inductor.is_view(node.args[0])
+    return node.args[0] if picks or inductor.is_view(node) else None
+
+
+def _order(tensor: Tensor) -> list[int]:
+    """The axes, outermost first."""
+    return sorted(range(tensor.dim()), key=lambda axis: -inductor.hint(tensor.stride(axis)))
+
+
+def _reordered(source: fx.Node, order: Sequence[int]) -> fx.Node:
+    """`source` itself if it is dense in that order. Inductor ignores a clone's format, but not the
+    strides of the fake tensors."""
+    value, graph = source.meta["val"], source.graph
+    step = 1
+    for axis in reversed(order):
+        size, stride = inductor.hint(value.shape[axis]), inductor.hint(value.stride(axis))
+        if size > 1 and stride != step:
+            break
+        step *= size
+    else:
+        return source
+    permuted = call(graph, aten.permute.default, source, list(order))
+    copy = call(graph, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return call(graph, aten.permute.default, copy, [order.index(a) for a in range(len(order))])
+
+
+def _sees_strides(node: fx.Node) -> bool:
+    if node.op == "output" or node.target in _SEES_STRIDES:
+        return True
+    return not inductor.is_aten(node) and node.target is not operator.getitem
+
+
+def _pin(tensor: Tensor, _order: Sequence[int]) -> Tensor:
+    """Only a mark, which no rewrite sees through."""
+    return tensor
+
+
+def pin_strides(graph: fx.Graph) -> None:
+    """Marks each tensor whose strides or whose views' strides can be seen."""
+    pins: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        for seen in node.all_input_nodes if _sees_strides(node) else ():
+            user, base = node, seen
+            while (source := viewed(base)) is not None:
+                user, base = base, source
+            value = base.meta.get("val")
+            if base.op != "call_function" or base.target is _pin:
+                continue
+            if not isinstance(value, Tensor) or value.layout != torch.strided or value.dim() < 2:
+                continue
+            if inductor.free_unbacked_symbols(value):
+                continue
+            if base not in pins:
+                with graph.inserting_after(base):
+                    pins[base] = graph.call_function(_pin, (base, _order(value)))
+                pins[base].meta["val"] = value
+            user.replace_input_with(base, pins[base])
+
+
+def _update(node: fx.Node) -> None:
+    known = inductor.is_aten(node) or node.target in (operator.getitem, fused_convolution)
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    if not known or inductor.sizes_depend_on_data(node) or any(v is None for v in values):
+        return
+    if not isinstance(values[0], (Tensor, list, tuple)) or not node.all_input_nodes:
+        return
+    # Only a view that has become impossible changes, since Inductor's patterns look for views.
+    if node.target in _VIEWS and not inductor.with_fakes(inductor.can_view, *node.args):
+        node.update_arg(0, _reordered(node.args[0], range(node.args[0].meta["val"].dim())))
+    node.meta["val"] = inductor.with_fakes(node.target, *node.args, **node.kwargs)
+
+
+def settle(graph: fx.Graph) -> None:
+    """Follows the new layouts through the graph, and makes each pin a copy or nothing."""
+    changed = False
+    for node in list(graph.nodes):
+        changed = changed or node.target is fused_convolution
+        with graph.inserting_before(node):
+            if node.target is _pin:
+                source, order = node.args
+                strides = (map(inductor.hint, each.meta["val"].stride()) for each in (node, source))
+                same = all(map(operator.eq, *strides))
+                node.replace_all_uses_with(source if same else _reordered(source, order))
+                graph.erase_node(node)
+            elif changed:
+                _update(node)
+
+
+def reorder_filters(graph: fx.Graph) -> None:
+    """The lowering would, but freezing can only fold what the graph states."""
+    for node in graph.find_nodes(op="call_function", target=fused_convolution):
+        layer = Layer.from_arguments(*node.args[:2])
+        if not layer.channels_last:
+            continue
+        with graph.inserting_before(node):
+            for part in filter(None, (layer, layer.second)):
+                rank = part.weight.meta["val"].dim()  # type: ignore[attr-defined]
+                part.weight = _reordered(part.weight, [0, *range(2, rank), 1])  # type: ignore[attr-defined]
+        node.update_arg(0, layer.arguments()[0])
+
+
+def decompose(graph: fx.Graph, operators: Collection[Any]) -> None:
+    """Those that were kept whole for matching become what Inductor would have made of them."""
+    for node in [node for node in graph.nodes if node.target in operators]:
+        inputs = node.all_input_nodes
+
+        def compute(*values: Any, node: fx.Node = node) -> Any:  # noqa: ANN401
+            known = dict(zip(node.all_input_nodes, values, strict=True))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            return node.target(*args, **kwargs)
+
+        traced = inductor.with_fakes(make_fx(compute, inductor.select_decomp_table()), *inputs)
+        copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        with graph.inserting_before(node):
+            results = graph.graph_copy(traced.graph, copies)
+        if isinstance(results, fx.Node):
+            node.replace_all_uses_with(results)
+        for item in list(node.users):
+            item.replace_all_uses_with(results[item.args[1]])
+            graph.erase_node(item)
+        graph.erase_node(node)
