@@ -79,6 +79,7 @@ Step merge_step(const Request& request, i64 slots) {
   const auto bind = [&](const std::optional<Operand>& operand, std::size_t offset) {
     if (operand) step.bind(*operand, offset);
   };
+  bind(part.mean, offsetof(Params, mean));
   bind(part.variance, offsetof(Params, variance));
   bind(part.next_a, offsetof(Params, next_a));
   bind(part.next_b, offsetof(Params, next_b));
