@@ -15,6 +15,7 @@ namespace {
 constexpr int kMaxStages = 16;
 constexpr int kLeastStages = 3;
 constexpr int kStreamingStages = 2;  // of a second filter, which loads behind the epilogue
+constexpr int kPromotedSteps = 8;
 
 // The packed store unrolls the activation over every accumulator.
 bool is_short(device::Activation activation) {
@@ -108,6 +109,7 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
                     .pingpong = pingpong,
                     .blocks = blocks,
                     .producers = producers + (request.second ? 1 : 0)};
+      tiling.run = request.promotes ? kPromotedSteps : 0;
       tiling.spare_registers = spare_registers(request, blocks);
       const int padded = round_up(row_blocks, tiling.tile_blocks());
       // A pair's tile must hold every middle channel.

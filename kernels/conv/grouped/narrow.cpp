@@ -28,6 +28,8 @@ std::string window_refusal(const device::Shape& shape) {
 std::string refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (std::string why = sm80_gemm_refusal(request); !why.empty()) return why;
+  if (request.is_fprop() && request.out.view.type != request.type)
+    return "needs an output of the inputs' type";
   if (std::min(shape.c, shape.k) > kMostChannels ||
       std::max(shape.c, shape.k) > kMostWideChannels) {
     return fmt::format("takes groups of up to {} channels by {}, not {} by {}", kMostChannels,

@@ -104,6 +104,8 @@ std::string collect(const Algorithm& algorithm, const Request& request,
     return request.second ? "doesn't fuse pairs" : "serves pairs";
   }
   if (request.any_strides && !algorithm.takes_any_strides) return "depends on the strides";
+  if (request.promotes && !algorithm.promotes && algorithm.uses_tensor_cores)
+    return "leaves whole sums to the tensor cores";
   if (std::string why = parts_refusal(algorithm.fuses, request); !why.empty()) return why;
   if (std::string why = algorithm.refusal(request); !why.empty()) return why;
   std::vector<Variant> variants = variants_of(algorithm, request);

@@ -49,6 +49,7 @@ std::string describe(const Epilogue& epilogue, DataType data) {
     text += fmt::format(" {}", to_string(epilogue.activation));
   }
   if (!epilogue.expression.empty()) text += "=" + in_quotes(epilogue.expression);
+  if (epilogue.residual_after_activation) text += " z_last";
   if (!epilogue.propagate_nan) text += " drop_nan";
   return text;
 }

@@ -58,6 +58,9 @@ struct Request {
   DataType type = DataType::kF16;  // of the inputs
   DataType vector_type = DataType::kF16;
   bool tf32 = false;
+  // The tensor cores truncate as they add, so they may make only short runs of each sum. Ordinary
+  // cores, which round, then add the runs.
+  bool promotes = false;
 
   std::optional<Operand> x, w, y, z, bias, scale;  // what the pass reads
   Operand out;                                     // of a pair: the second's

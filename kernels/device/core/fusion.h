@@ -35,7 +35,8 @@ struct EpilogueConfig {
   bool residual = false;  // z is a tensor of its own, and so is likely to be read
   Activation activation = Activation::kIdentity;
   bool propagate_nan = true;
-  KILN_FIELDS(raw, bias, scale, residual, activation, propagate_nan);
+  bool residual_after_activation = false;
+  KILN_FIELDS(raw, bias, scale, residual, activation, propagate_nan, residual_after_activation);
 };
 
 // In the order of conv::Norm.

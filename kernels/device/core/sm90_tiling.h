@@ -35,9 +35,10 @@ struct Tiling {
   int piece = 32;                // columns that the epilogue stages at a time
   // Elements in each store. 8 means 16-bit results transposed by stmatrix; others go through f32.
   int store_vector = 1;
+  int run = 0;  // steps after which the accumulators are added to a second set, if ever
   KILN_FIELDS(consumers, pingpong, blocks, columns, split, multicast, resident, producers,
               spare_registers, stages, feed_bytes, second_stages, second_overlaps, piece,
-              store_vector);
+              store_vector, run);
 
   [[nodiscard]] KILN_CONSTEXPR int tile_consumers() const { return pingpong ? 1 : consumers; }
   [[nodiscard]] KILN_CONSTEXPR int tile_blocks() const { return blocks * tile_consumers(); }
@@ -48,7 +49,7 @@ struct Tiling {
 
   static constexpr int kProducerRegisters = 40;
   [[nodiscard]] KILN_CONSTEXPR int needed_registers() const {
-    return accumulators() * (second_overlaps ? 2 : 1) + spare_registers;
+    return accumulators() * (second_overlaps || run > 0 ? 2 : 1) + spare_registers;
   }
   // Each quarter of an SM has 16384 registers for its share of the warps.
   [[nodiscard]] KILN_CONSTEXPR int even_registers() const {

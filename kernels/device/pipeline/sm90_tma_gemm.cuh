@@ -163,9 +163,11 @@ class TmaGemm {
         clear(acc);
       } else {
         __builtin_assume(tile.steps.size() > 0);
-        clear_for_old_ptxas(acc);
-        operands_.multiply(acc, tile, kTiling.pingpong ? 0 : consumer * kTiling.blocks, pass_turn);
-        pin(acc);
+        if constexpr (kTiling.run > 0) {
+          multiply_in_runs(acc, tile, consumer, pass_turn);
+        } else {
+          multiply(acc, tile, consumer, pass_turn);
+        }
       }
 
       if constexpr (kIsPair<Layer>) {
@@ -184,6 +186,36 @@ class TmaGemm {
   }
 
  private:
+  using Sums = Accumulators<kTiling.blocks, kTiling.columns>;
+
+  template <class Issued>
+  KILN_INLINE void multiply(Sums& acc, const Tile& tile, int consumer, Issued issued) {
+    clear_for_old_ptxas(acc);
+    operands_.multiply(acc, tile, kTiling.pingpong ? 0 : consumer * kTiling.blocks, issued);
+    pin(acc);
+  }
+
+  // wgmma truncates, so its error grows in step with a sum's length. Adding short runs on ordinary
+  // cores keeps the error that of rounding.
+  template <class Issued>
+  KILN_INLINE void multiply_in_runs(Sums& total, Tile tile, int consumer, Issued issued) {
+    constexpr int kEach = kTiling.columns / 2;
+    const int end = tile.steps.end;
+    clear(total);
+#pragma unroll 1
+    for (int begin = tile.steps.begin; begin < end; begin += kTiling.run) {
+      tile.steps = {begin, smaller(begin + kTiling.run, end)};
+      __builtin_assume(tile.steps.size() > 0);
+      Sums acc;
+      multiply(acc, tile, consumer, [&] {
+        if (tile.steps.end == end) issued();
+      });
+#pragma unroll
+      for (int i = 0; i < kTiling.accumulators(); ++i)
+        total[i / kEach][i % kEach] += acc[i / kEach][i % kEach];
+    }
+  }
+
   const Params& params_;
   const Params& last_params_;
   const Shape& last_shape_;

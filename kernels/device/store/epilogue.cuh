@@ -37,7 +37,8 @@ struct ObserverOf<Layer> {
 };
 
 // out = act(alpha * scale[k] * sum + gamma * bias[k] + beta * z), for every kernel, in two steps:
-// Terms, where the channel is known, and finish(), where z can be read.
+// Terms, where the channel is known, and finish(), where z can be read. An activation that comes
+// before the residual is part of the first step.
 template <class Layer>
 class Epilogue {
  public:
@@ -50,10 +51,12 @@ class Epilogue {
   struct Terms {
     Real gain;
     Real offset;
+    Real coefficient;
 
     KILN_INLINE Real operator()(Real sum) const {
       if constexpr (kConfig.raw) return sum;
-      return kConfig.bias ? gain * sum + offset : gain * sum;
+      const Real value = kConfig.bias ? gain * sum + offset : gain * sum;
+      return kConfig.residual_after_activation ? activation(value, coefficient) : value;
     }
   };
 
@@ -70,7 +73,7 @@ class Epilogue {
 
   KILN_INLINE Terms terms(i64 channel) const {
     using Element = typename Layer::ChannelVector;
-    Terms terms{static_cast<Real>(params_.scalars.alpha), 0};
+    Terms terms{static_cast<Real>(params_.scalars.alpha), 0, coefficient()};
     if constexpr (kConfig.scale) {
       terms.gain *= widen(static_cast<const Element*>(params_.scale)[channel]);
     }
@@ -124,14 +127,7 @@ class Epilogue {
 
   // Of a value that isn't an output, such as one between a pair.
   KILN_INLINE Real activate(Real v) const {
-    constexpr Activation kKind = kConfig.activation;
-    const auto coefficient = static_cast<Real>(params_.scalars.coefficient);
-    if constexpr (!kConfig.propagate_nan) v = v == v ? v : 0;
-    if constexpr (kKind == Activation::kExpression) {
-      return Layer::expression(v, coefficient);
-    } else {
-      return activated<kKind, Out>(v, coefficient);
-    }
+    return kConfig.residual_after_activation ? v : activation(v, coefficient());
   }
 
   // The rest of the formula, for vectors that Terms has been applied to. z_of(i) gives a vector's
@@ -174,6 +170,16 @@ class Epilogue {
 
  private:
   KILN_INLINE Real beta() const { return static_cast<Real>(params_.scalars.beta); }
+  KILN_INLINE Real coefficient() const { return static_cast<Real>(params_.scalars.coefficient); }
+
+  static KILN_INLINE Real activation(Real v, Real coefficient) {
+    if constexpr (!kConfig.propagate_nan) v = v == v ? v : 0;
+    if constexpr (kConfig.activation == Activation::kExpression) {
+      return Layer::expression(v, coefficient);
+    } else {
+      return activated<kConfig.activation, Out>(v, coefficient);
+    }
+  }
 
   const Params& params_;
   mutable typename ObserverOf<Layer>::Type observer_;

@@ -159,6 +159,7 @@ std::vector<Variant> variants(const Request& request) {
     for (Config config : shapes) {
       config.tiling = arrangement;
       config.tiling.columns = config.columns();
+      config.tiling.run = ceil_div<int>(arrangement.run, plane_taps(shape));
       const auto tiles = count_tiles(shape, config);
       const int patches = count_patches(request, config);
       if (!hopper::is_viable(config.tiling, tiles, patches) || !fit(config, request)) continue;
@@ -192,6 +193,7 @@ std::vector<Variant> variants(const Request& request) {
 extern const Algorithm kHalo{.name = "halo",
                              .serves = Serves::kBoth,
                              .uses_tensor_cores = true,
+                             .promotes = true,
                              .refusal = refusal,
                              .variants = variants};
 

@@ -103,6 +103,7 @@ std::vector<Variant> variants(const Request& request) {
 extern const Algorithm kIm2col{.name = "im2col",
                                .serves = Serves::kBoth,
                                .uses_tensor_cores = true,
+                               .promotes = true,
                                .refusal = refusal,
                                .variants = variants};
 

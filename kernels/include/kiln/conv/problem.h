@@ -80,6 +80,8 @@ struct Epilogue {
   bool propagate_nan = true;
   // For kExpression: CUDA C++ in `v` and `coefficient`, such as "v * tanhf(log1pf(expf(v)))".
   std::string expression;
+  // out = act(alpha * scale[k] * sum + gamma * bias[k]) + beta * z instead.
+  bool residual_after_activation = false;
   bool operator==(const Epilogue&) const = default;
 };
 
