@@ -26,6 +26,8 @@ enum class KernelKind {
   kRepackNchwFilter,
   kFinishSwapped,
   kToNhwc,
+  kPack,
+  kUnpack,
   kElementwise,
   kMergeStatistics,
 };

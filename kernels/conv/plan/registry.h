@@ -10,16 +10,16 @@ namespace kiln::conv {
 
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
     kPointwiseWgrad, kMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kDirect;
-extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kUnfused, kUpsampled, kSourcePass,
-    kGathered, kNormPass, kStatisticsPass;
+extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kUnfused,
+    kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass;
 
 inline constexpr std::array kKernelAlgorithms = {
     &kHalo,   &kIm2col,    &kWgrad,          &kNarrow,  &kPlanar, &kPlanarWgrad,
     &kPicked, &kTurned,    &kPointwiseWgrad, &kMma,     &kFma,    &kWindow,
     &kFft,    &kDepthwise, &kBanded,         &kBiasSum, &kDirect};
-inline constexpr std::array kRewrites = {&kMatmul,   &kPatch,         &kSwapped,    &kToNhwc,
-                                         &kUnfused,  &kUpsampled,     &kSourcePass, &kGathered,
-                                         &kNormPass, &kStatisticsPass};
+inline constexpr std::array kRewrites = {
+    &kMatmul,  &kPatch,     &kSwapped,    &kToNhwc,   &kFolded,   &kUnrolled,      &kSplit,
+    &kUnfused, &kUpsampled, &kSourcePass, &kGathered, &kNormPass, &kStatisticsPass};
 
 // To the caller, both are algorithms.
 inline constexpr auto kAlgorithms = [] {

@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "conv/problem/layout.h"
+#include "conv/rewrite/packed/packed.h"
+
+// A long stride, folded into the channels. Neighbouring pixels of x become channels of one pixel,
+// and the filter's taps go with them, which leaves a layer of stride 1.
+//
+//   folded     takes a stride's worth of pixels, so the copy is as large as x. A filter of 1024
+//   taps
+//              at stride 256 becomes one of 4 taps, on 256 times the channels.
+//   unrolled   takes a whole window, which leaves a matrix product. In the data gradient, an
+//              overlap-add follows it.
+namespace kiln::conv {
+namespace {
+
+using device::kAxes, device::Shape;
+
+bool can_fold(const device::Axis& a) { return a.dilation == 1 && a.filter > a.stride; }
+
+// At stride 2 the kernels do well enough alone, unless a data gradient has too few channels to fill
+// an MMA.
+std::string stride_refusal(const Request& request) {
+  const Shape& shape = request.shape;
+  if (std::string why = packing_refusal(request); !why.empty()) return why;
+  const int stride = std::ranges::max(shape.axes, {}, &device::Axis::stride).stride;
+  if (stride > 2 || (stride == 2 && shape.transposed() && shape.c < kFewChannels)) return {};
+  return "needs a stride over 2, or of 2 in the data gradient of a few channels";
+}
+
+std::string folding_refusal(const Request& request) {
+  if (std::string why = stride_refusal(request); !why.empty()) return why;
+  const auto folds = [](const device::Axis& a) { return a.stride > 1 && can_fold(a); };
+  return std::ranges::any_of(request.shape.axes, folds)
+             ? ""
+             : "needs a filter that is longer than its stride, and has no dilation";
+}
+
+// Whether the part can take dy as it lies.
+bool suits(const Request& request, Along along) {
+  const Shape& shape = request.shape;
+  const device::Strides& strides = shape.extents.y_strides;
+  if (along == Along::kPixels) return has_contiguous_planes(strides, shape.extents.y);
+  return channel_vector(request, strides, shape.k, request.type) * request.element_bytes() ==
+         kVectorBytes;
+}
+
+template <bool kUnrolls>
+Restatement fold(const Request& request) {
+  const Shape& original = request.shape;
+  Restatement result{.names = {"x by windows", "w by windows", "y for windows"}, .shape = original};
+  Shape& shape = result.shape;
+  Arrangement x = Arrangement::of(original.extents.x), w, y = Arrangement::of(original.extents.y);
+  bool adds_taps = false;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const device::Axis& a = original.axes[axis];
+    w.cuts.at(axis).windows = a.filter;
+    if (!kUnrolls && a.stride == 1) continue;
+    const int taken = !kUnrolls && can_fold(a) ? a.stride : a.filter;
+    const int taps = ceil_div(a.filter, taken);
+    const int windows = static_cast<int>(original.extents.y[axis]) + taps - 1;
+    x.cuts.at(axis) = {windows, a.stride, taken, a.dilation, a.pad};
+    w.cuts.at(axis) = {taps, taken, taken};
+    shape.axes[axis] = {.filter = taps};
+    shape.extents.x[axis] = windows;
+    shape.c *= taken;
+    adds_taps |= a.filter % taken != 0;
+  }
+  w.flip = std::exchange(shape.flip, false);
+  x.taps_first = w.taps_first = original.extents.x_strides.channel != 1 || original.c == 1;
+  // wgmma can't transpose TF32, so each input has the reduction's axis along its rows.
+  if (shape.transposed()) w.along = Along::kOuter;
+  if (!request.is_fprop() && request.tf32) x.along = y.along = Along::kPixels;
+
+  // The zeros that fill the filter up meet pixels outside an output's window.
+  result.repairs = adds_taps && request.is_fprop();
+  result.x = x;
+  result.w = w;
+  if (shape.pass == device::Pass::kForward ? result.repairs : !suits(request, y.along))
+    result.y = y;
+  return result;
+}
+
+}  // namespace
+
+extern constexpr Rewrite kFolded = packed_rewrite<folding_refusal, fold<false>>("folded", true);
+extern constexpr Rewrite kUnrolled = packed_rewrite<stride_refusal, fold<true>>("unrolled", false);
+
+}  // namespace kiln::conv

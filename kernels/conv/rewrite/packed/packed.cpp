@@ -1,0 +1,232 @@
+#include "conv/rewrite/packed/packed.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "conv/problem/layout.h"
+#include "conv/problem/refusals.h"
+
+namespace kiln::conv {
+namespace {
+
+using device::kAxes, device::Shape, device::Strides;
+using namespace device::packed;
+
+constexpr int kSectorBytes = 32;
+
+Packing packing_of(i64 outer, int channels, const i64 (&sizes)[kAxes], const Strides& strides) {
+  Packing packing{.outer = static_cast<int>(outer), .channels = channels, .strides = strides};
+  for (int axis = 0; axis < kAxes; ++axis) packing.sizes[axis] = static_cast<int>(sizes[axis]);
+  return packing;
+}
+
+// Returns the copy's innermost axis among those that the part takes for channels.
+int arrange(Packing& packing, const Arrangement& arrangement) {
+  using Axes = std::vector<int>;
+  const Axes channels = arrangement.taps_first ? Axes{kTap, kTap + 1, kTap + 2, kChannel}
+                                               : Axes{kChannel, kTap, kTap + 1, kTap + 2};
+  const Axes pixels{kWindow, kWindow + 1, kWindow + 2}, outer{kOuter};
+  const Along along = arrangement.along;
+  const std::array groups = along == Along::kChannels ? std::array{channels, pixels, outer}
+                            : along == Along::kPixels ? std::array{pixels, channels, outer}
+                                                      : std::array{outer, pixels, channels};
+  int* next = packing.order;
+  for (const Axes& axes : groups) next = std::ranges::copy(axes, next).out;
+  packing.row_axes = static_cast<int>(groups[0].size());
+  packing.flip = arrangement.flip;
+  std::ranges::copy(arrangement.cuts, packing.cuts);
+  return channels[0];
+}
+
+// How far apart neighbours on one of the copy's axes are in the tensor.
+i64 distance(const Packing& packing, int axis) {
+  if (axis >= kChannel) return axis == kChannel ? packing.strides.channel : packing.strides.outer;
+  const Cut& cut = packing.cuts[axis % kAxes];
+  return packing.strides.spatial[axis % kAxes] * (axis < kTap ? cut.step : cut.dilation);
+}
+
+// A warp lies along a row if the tensor does, and otherwise takes only `few` threads from each.
+int count_lanes(i64 across, bool along_rows, int few) {
+  const auto most = static_cast<int>(std::bit_ceil(std::min<device::u64>(across, 32)));
+  int lanes = along_rows ? most : std::min(most, few);
+  while (lanes > 4 && 8 * round_up<i64>(across, lanes) > 9 * across) lanes /= 2;
+  return lanes;
+}
+
+int pack_lanes(const Packing& packing, int vector, int element_bytes) {
+  const bool along_rows = distance(packing, packing.innermost(0, packing.row_axes)) <=
+                          distance(packing, packing.innermost(packing.row_axes, kCopyAxes));
+  return count_lanes(packing.width / vector, along_rows,
+                     std::max(32 * element_bytes / kSectorBytes, 2));
+}
+
+double bytes_of(const Operand& operand) {
+  return 1.0 * operand.view.shape[0] * operand.view.shape[1] * size_of(operand.view.type);
+}
+
+}  // namespace
+
+Arrangement Arrangement::of(const i64 (&sizes)[kAxes]) {
+  Arrangement arrangement;
+  for (int axis = 0; axis < kAxes; ++axis)
+    arrangement.cuts.at(axis).windows = static_cast<int>(sizes[axis]);
+  return arrangement;
+}
+
+std::string packing_refusal(const Request& request) {
+  const Shape& shape = request.shape;
+  if (std::string why = gemm_refusal(request); !why.empty()) return why;
+  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
+  if (request.runtime_shapes) return "needs sizes that are compiled in";
+  const auto& x = shape.extents.x;
+  const double most =
+      std::max({1.0 * shape.extents.batch * x[0] * x[1] * x[2], 1.0 * shape.y_pixels() * kProducts,
+                1.0 * shape.taps() * std::max(shape.c, shape.k) * kProducts});
+  return most > 0x1p30 ? "counts pixels, and a filter's taps and channels, in 30 bits" : "";
+}
+
+Packed::Packed(const Request& request, const Restatement& restatement)
+    : request_(request),
+      restatement_(restatement),
+      source_(request.shape.transposed() ? kOfY : kOfX),
+      other_(request.is_fprop() ? kOfW : kOfY),
+      output_(static_cast<Tensor>(kOfX + kOfW + kOfY - source_ - other_)) {
+  if (restatement.x) add_copy(kOfX, *restatement.x);
+  if (restatement.w) add_copy(kOfW, *restatement.w);
+  if (restatement.y) add_copy(kOfY, *restatement.y);
+}
+
+void Packed::add_copy(Tensor tensor, const Arrangement& arrangement) {
+  const Shape& shape = request_.shape;
+  const device::Extents& extents = shape.extents;
+  const i64 taps[] = {shape.axes[0].filter, shape.axes[1].filter, shape.axes[2].filter};
+  Packing packing =
+      tensor == kOfX   ? packing_of(extents.batch, shape.c, extents.x, extents.x_strides)
+      : tensor == kOfW ? packing_of(shape.k, shape.c, taps, shape.w_strides)
+                       : packing_of(extents.batch, shape.k, extents.y, extents.y_strides);
+  const int channel_axis = arrange(packing, arrangement);
+
+  const bool is_input = tensor != output_, splits = is_input && restatement_.splits;
+  const DataType type = !is_input ? request_.real_type() : splits ? DataType::kBF16 : request_.type;
+  // Split-K takes a filter gradient to be dense.
+  const int vector =
+      tensor == kOfW && !is_input ? 1 : kVectorBytes / static_cast<int>(size_of(type));
+  packing.pitch = round_up<i64>(packing.columns(), vector);
+  packing.width = static_cast<int>(packing.pitch);
+  i64 rows = packing.rows();
+  // The products lie along the reduction: over an fprop's channels, or a filter gradient's images.
+  if (splits) {
+    packing.part_stride = request_.is_fprop() ? packing.pitch : rows * packing.pitch;
+    (request_.is_fprop() ? packing.pitch : rows) *= kProducts;
+  }
+  packing.lanes = is_input ? pack_lanes(packing, vector, request_.element_bytes())
+                           : count_lanes(ceil_div(packing.channels, device::unpack::kOwn),
+                                         packing.strides.channel == 1, 2);
+
+  Copy copy{packing,
+            request_.scratch(restatement_.names.at(tensor), type, {rows, packing.pitch}),
+            {packing.stride(kOuter), packing.stride(channel_axis)}};
+  for (int axis = 0; axis < kAxes; ++axis)
+    copy.strides.spatial[axis] = packing.stride(kWindow + axis);
+  copy.operand.offset += bytes_;
+  bytes_ += round_up<std::size_t>(rows * packing.pitch * size_of(type), kWorkspaceAlignment);
+  copies_.at(tensor) = copy;
+}
+
+std::string Packed::refusal() const {
+  for (const std::optional<Copy>& copy : copies_) {
+    if (copy && bytes_of(copy->operand) > 0x1p32) return "makes copies of up to 4 GiB";
+  }
+  return workspace_refusal(request_, bytes_);
+}
+
+Request Packed::part() const {
+  Request part = request_.after_scratch(bytes_);
+  Shape& shape = part.shape;
+  shape = restatement_.shape;
+  const std::array operands{&part.x, &part.w, &part.y};
+  const std::array strides{&shape.extents.x_strides, &shape.w_strides, &shape.extents.y_strides};
+  for (const Tensor tensor : {kOfX, kOfW, kOfY}) {
+    const std::optional<Copy>& copy = copies_.at(tensor);
+    if (!copy) continue;
+    *strides.at(tensor) = copy->strides;
+    if (tensor != output_) *operands.at(tensor) = copy->operand;
+  }
+  if (copies_.at(source_)) part.prologue.reset();  // the copy has applied it
+  if (const std::optional<Copy>& sums = copies_.at(output_)) {
+    part.out = sums->operand;
+    part.epilogue = {.raw = true};
+    part.expression.clear();
+    part.z = part.bias = part.scale = std::nullopt;
+  }
+  if (restatement_.splits) {
+    part.type = DataType::kBF16;
+    part.promotes = true;
+  }
+  make_regular(part);
+  return part;
+}
+
+Steps Packed::pack() const {
+  using device::pack::Params;
+  const std::optional<Copy>&source = copies_.at(source_), &other = copies_.at(other_);
+  const device::pack::Config config{source ? source->packing : Packing{},
+                                    other ? other->packing : Packing{}};
+  Request request = request_;
+  request.out = (source ? source : other).value().operand;
+  request.epilogue = {};
+  request.expression.clear();
+  request.z = request.bias = request.scale = std::nullopt;
+  const int vector = kVectorBytes / static_cast<int>(size_of(request.out.view.type));
+  const i64 tiles = device::pack::grid_of(config.source, vector).tiles() +
+                    device::pack::grid_of(config.other, vector).tiles();
+  Step step = make_step({"pack", "conv/rewrite/packed/pack.cuh", initialiser(config)}, request,
+                        {.grid = {tiles}, .block = {kThreads}}, Params{});
+  if (source) step.bind(source->operand, offsetof(Params, source_copy));
+  if (other) step.bind(other->operand, offsetof(Params, other_copy));
+  return {step};
+}
+
+Cost Packed::pack_cost() const {
+  double bytes = 0;
+  for (const Tensor tensor : {source_, other_}) {
+    const std::optional<Copy>& copy = copies_.at(tensor);
+    const Operand& from = (tensor == kOfX   ? request_.x
+                           : tensor == kOfW ? request_.w
+                                            : request_.y)
+                              .value();
+    if (copy)
+      bytes += bytes_of(copy->operand) + 1.0 * from.view.shape.product() * request_.element_bytes();
+  }
+  return {request_.device, {KernelKind::kPack, 0, bytes}};
+}
+
+Steps Packed::unpack() const {
+  using device::unpack::Params;
+  const std::optional<Copy>& sums = copies_.at(output_);
+  if (!sums) return {};
+  const device::unpack::Config config{
+      .sums = sums->packing,
+      .stores_vectors = output_vector(request_) >= device::unpack::kOwn,
+      .is_split = restatement_.splits,
+      .repairs = restatement_.repairs};
+  Step step =
+      make_step({"unpack", "conv/rewrite/packed/unpack.cuh", initialiser(config)}, request_,
+                {.grid = {device::unpack::grid_of(config.sums).tiles()}, .block = {kThreads}},
+                Params{{.extents = request_.shape.extents}});
+  step.bind(sums->operand, offsetof(Params, sums));
+  return {step};
+}
+
+Cost Packed::unpack_cost() const {
+  const std::optional<Copy>& sums = copies_.at(output_);
+  if (!sums) return {};
+  const BufferView& out = request_.out.view;
+  const double written = 1.0 * out.shape.product() * size_of(out.type);
+  return {request_.device,
+          {KernelKind::kUnpack, 0, bytes_of(sums->operand) + written * (request_.z ? 2 : 1)}};
+}
+
+}  // namespace kiln::conv

@@ -1,0 +1,133 @@
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "conv_gpu/suite.h"
+#include "formats/table.h"
+#include "verify/random_problem.h"
+
+// The rewrites that convolve copies of their inputs: `folded`, `unrolled` and `split`.
+namespace kiln::testing {
+namespace {
+
+using conv::Pass;
+using tools::Fill;
+using tools::HostData;
+using tools::HostTensor;
+
+// The two tensors whose elements are multiplied.
+std::array<HostTensor*, 2> factors_of(HostData& data) {
+  const Pass pass = data.call.problem.pass;
+  return {&data.inputs.at(pass == Pass::kBackwardData ? conv::kDy : conv::kX),
+          &data.inputs.at(pass == Pass::kBackwardFilter ? conv::kDy : conv::kW)};
+}
+
+template <class Change>
+void change_values(HostTensor& tensor, Change change) {
+  const Dims& shape = tensor.layout().shape;
+  for (std::int64_t i = 0; i < shape.product(); ++i) {
+    const Dims index = conv::unravel(i, shape);
+    tensor.set(index, change(tensor.at(index)));
+  }
+}
+
+void plant(HostTensor& tensor, std::initializer_list<double> values) {
+  const Dims& shape = tensor.layout().shape;
+  tools::Dice dice(shape.product());
+  for (const double value : values)
+    tensor.set(conv::unravel(dice.between(0, shape.product() - 1), shape), value);
+}
+
+void plant_non_finite(HostData& data) { plant(*factors_of(data)[0], {NAN, INFINITY, -INFINITY}); }
+
+TEST(ConvSuite, LongStridesAreFoldedIntoChannels) {
+  const std::vector<tools::Workload> rows = tools::parse_table(
+      "name,   n, c,  k,  input,   filter, stride, pad,  dilation, flip, dtype, layout, passes\n"
+      "stft,   2, 1,  34, 700,     64,     16,     0,    1,   0, tf32, channels_first, "
+      "fwd_bias_relu+dgrad+wgrad\n"
+      "ragged, 2, 5,  24, 333,     25,     10,     7:12, 1,   1, f16,  channels_last,  "
+      "fwd_bias_residual+dgrad_bias_residual+wgrad\n"
+      "patch,  1, 3,  16, 47x50,   14x20,  10x12,  2,    1,   0, bf16, channels_first, "
+      "fwd+dgrad_bias+wgrad\n"
+      "mixed,  1, 2,  9,  6x13x21, 2x3x7,  1x4x3,  1,    2x2x1, 1, f32, channels_last, "
+      "fwd+dgrad+wgrad\n",
+      "strides");
+  std::vector<Case> cases;
+  for (const tools::Workload& row : rows) {
+    for (const std::string_view algorithm : {"folded", "unrolled"}) {
+      cases.push_back({.name = row.name + "-" + row.pass,
+                       .call = {row.problem, {.alpha = 0.5, .beta = 2}},
+                       .seed = cases.size(),
+                       .edit = plant_non_finite,
+                       .algorithm = algorithm});
+    }
+  }
+  run_suite(cases);
+}
+
+std::vector<Case> split_cases(std::string_view rows, std::string_view name,
+                              const std::function<void(HostData&)>& edit) {
+  const std::optional<DeviceInfo> device = suite_device();
+  std::vector<Case> cases;
+  if (device && device->arch.major != 9) return cases;
+  for (const tools::Workload& row : tools::parse_table(
+           fmt::format("name, n, c, k, input, filter, pad, dtype, layout, passes\n{}", rows),
+           "f32")) {
+    cases.push_back({.name = fmt::format("{}-{}-{}", row.name, row.pass, name),
+                     .call = {row.problem},
+                     .fill = Fill::kGaussian,
+                     .edit = edit,
+                     .algorithm = "split"});
+  }
+  return cases;
+}
+
+TEST(ConvSuite, SplitValuesKeepTheRangeOfF32) {
+  const auto scaled = [](double first, double second) {
+    return [=](HostData& data) {
+      change_values(*factors_of(data)[0], [&](double v) { return v * first; });
+      change_values(*factors_of(data)[1], [&](double v) { return v * second; });
+    };
+  };
+  const std::pair<std::string_view, std::function<void(HostData&)>> edits[] = {
+      {"subnormal", scaled(1e-42, 1e25)},
+      {"subnormal_second", scaled(1e20, 1e-39)},
+      {"tiny_products", scaled(1e-18, 1e-18)},
+      {"huge_products", scaled(1e18, 1e17)},
+      {"largest",
+       [&](HostData& data) {
+         scaled(1, 1e-3)(data);
+         plant(*factors_of(data)[0], {0x1.fffffep127, -0x1.ffp111});
+       }},
+      {"non_finite", plant_non_finite}};
+  std::vector<Case> cases;
+  for (const auto& [name, edit] : edits) {
+    std::ranges::copy(
+        split_cases("small, 1, 20, 17, 5x6, 3, 1, f32, channels_first, fwd+wgrad\n", name, edit),
+        std::back_inserter(cases));
+  }
+  run_suite(cases);
+}
+
+// With one term in a sum, the bound leaves no room for a missing product.
+TEST(ConvSuite, SplitValuesKeepEveryBit) {
+  run_suite(
+      split_cases("single, 1, 40, 24, 1x1, 1, 0, f32, channels_last, wgrad\n"
+                  "short, 2, 16, 16, 9x9, 1, 0, f32, channels_last, fwd+dgrad\n",
+                  "gaussian", {}));
+}
+
+// Truncation errors add up fastest where all terms have one sign.
+TEST(ConvSuite, SplitSumsOfOneSignStayAccurate) {
+  run_suite(
+      split_cases("deep, 1, 1200, 16, 3x3, 3, 1, f32, channels_last, fwd\n"
+                  "long, 1, 16, 16, 100x100, 1, 0, f32, channels_first, wgrad\n",
+                  "positive", [](HostData& data) {
+                    for (HostTensor* factor : factors_of(data))
+                      change_values(*factor, [](double v) { return std::abs(v); });
+                  }));
+}
+
+}  // namespace
+}  // namespace kiln::testing
