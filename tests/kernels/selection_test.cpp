@@ -80,7 +80,7 @@ TEST(Selection, EachGpuGetsItsOwnKernels) {
 TEST(Selection, Tf32IsUsedOnlyWhenAllowed) {
   const DeviceInfo h100 = DeviceInfo::named("h100");
   for (const Candidate& candidate : rank(Layer{.type = DataType::kF32}, h100)) {
-    EXPECT_THAT(candidate.algorithm, ::testing::AnyOf("fma", "direct"));
+    EXPECT_THAT(candidate.algorithm, ::testing::AnyOf("split", "split_mma", "fma", "direct"));
     EXPECT_EQ(candidate.math, MathMode::kStrict);
   }
   EXPECT_EQ(rank(Layer{.type = DataType::kF32, .math = MathMode::kAllowTf32}, h100)[0].math,

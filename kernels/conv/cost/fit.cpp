@@ -22,6 +22,7 @@ constexpr auto kFits = std::to_array<Fit>({
   {kNchwWgradSm80FewChannels, kTight,  2.50, 0.658, 0.755},
   {kGenericGemm,              kLoose,  2.00, 0.736, 0.865},
   {kGenericGemmShortRuns,     kLoose,  2.80, 0.493, 0.669},
+  {kSplitMma,                 kLoose,  2.00, 0.736, 0.865},
   {kGrouped,                  kTight,  1.40, 0.783, 0.824},
   {kGroupedByElement,         kTight,  1.40, 0.343, 0.824},
   {kDepthwise,                kTight,  1.00, 0.888, 0.874},

@@ -14,6 +14,7 @@ enum class KernelKind {
   kNchwWgradSm80FewChannels,
   kGenericGemm,
   kGenericGemmShortRuns,
+  kSplitMma,
   kGrouped,
   kGroupedByElement,
   kDepthwise,

@@ -9,14 +9,14 @@
 namespace kiln::conv {
 
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
-    kPointwiseWgrad, kMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kDirect;
+    kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kDirect;
 extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kUnfused,
     kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass;
 
 inline constexpr std::array kKernelAlgorithms = {
-    &kHalo,   &kIm2col,    &kWgrad,          &kNarrow,  &kPlanar, &kPlanarWgrad,
-    &kPicked, &kTurned,    &kPointwiseWgrad, &kMma,     &kFma,    &kWindow,
-    &kFft,    &kDepthwise, &kBanded,         &kBiasSum, &kDirect};
+    &kHalo,   &kIm2col, &kWgrad,          &kNarrow, &kPlanar,   &kPlanarWgrad,
+    &kPicked, &kTurned, &kPointwiseWgrad, &kMma,    &kSplitMma, &kFma,
+    &kWindow, &kFft,    &kDepthwise,      &kBanded, &kBiasSum,  &kDirect};
 inline constexpr std::array kRewrites = {
     &kMatmul,  &kPatch,     &kSwapped,    &kToNhwc,   &kFolded,   &kUnrolled,      &kSplit,
     &kUnfused, &kUpsampled, &kSourcePass, &kGathered, &kNormPass, &kStatisticsPass};

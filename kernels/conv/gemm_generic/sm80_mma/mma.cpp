@@ -30,6 +30,30 @@ std::vector<Variant> variants(const Request& request) {
                                    request.tf32 ? rate / 2 : rate, kind});
 }
 
+// A stage has accumulators of its own, so a warp's tile is at most half as large.
+constexpr tiled::Tile kSplitTiles[] = {
+    {128, 128, 128, 64, 32, 1}, {128, 128, 64, 64, 32, 1}, {128, 64, 128, 64, 32, 2},
+    {128, 64, 64, 64, 32, 2},   {64, 128, 128, 32, 64, 2}, {128, 64, 128, 32, 32, 1},
+    {64, 64, 128, 32, 32, 3},   {64, 64, 64, 32, 32, 3},   {128, 32, 64, 32, 32, 3},
+    {128, 16, 64, 32, 16, 3},   {64, 32, 128, 32, 16, 4},  {32, 32, 128, 16, 16, 4},
+};
+
+std::string split_refusal(const Request& request) {
+  if (std::string why = sm80_refusal(request); !why.empty()) return why;
+  if (request.type != DataType::kF32 || request.tf32) return "serves strict f32";
+  return gemm_refusal(request);
+}
+
+std::vector<Variant> split_variants(const Request& request) {
+  constexpr int kMmasForEachTerm = 6;  // three in TF32, each as long as two in 16 bits
+  const double rate = rates_of(request.device).mma_macs_per_clock / kMmasForEachTerm;
+  std::vector<Variant> all =
+      tiled::variants(request, {"split_mma", "conv/gemm_generic/sm80_mma/split.cuh", kSplitTiles,
+                                true, rate, KernelKind::kSplitMma});
+  for (Variant& variant : all) variant.repairs = true;
+  return all;
+}
+
 }  // namespace
 
 extern const Algorithm kMma{.name = "mma",
@@ -38,5 +62,10 @@ extern const Algorithm kMma{.name = "mma",
                             .takes_any_strides = true,
                             .refusal = sm80_gemm_refusal,
                             .variants = variants};
+extern const Algorithm kSplitMma{.name = "split_mma",
+                                 .uses_tensor_cores = true,
+                                 .takes_any_strides = true,
+                                 .refusal = split_refusal,
+                                 .variants = split_variants};
 
 }  // namespace kiln::conv

@@ -166,6 +166,9 @@ Request Packed::part() const {
     part.promotes = true;
   }
   make_regular(part);
+  // TMA wants a stride of whole vectors even for a single tap.
+  if (const std::optional<Copy>& w = copies_.at(kOfW); w && shape.taps() == 1)
+    std::ranges::fill(shape.w_strides.spatial, w->strides.spatial[0]);
   return part;
 }
 

@@ -7,7 +7,7 @@
 #include "formats/table.h"
 #include "verify/random_problem.h"
 
-// The rewrites that convolve copies of their inputs: `folded`, `unrolled` and `split`.
+// Long strides folded into channels, and strict f32 split for the tensor cores.
 namespace kiln::testing {
 namespace {
 
@@ -69,16 +69,18 @@ TEST(ConvSuite, LongStridesAreFoldedIntoChannels) {
 std::vector<Case> split_cases(std::string_view rows, std::string_view name,
                               const std::function<void(HostData&)>& edit) {
   const std::optional<DeviceInfo> device = suite_device();
+  const std::string table =
+      fmt::format("name, n, c, k, input, filter, pad, dtype, layout, passes\n{}", rows);
   std::vector<Case> cases;
-  if (device && device->arch.major != 9) return cases;
-  for (const tools::Workload& row : tools::parse_table(
-           fmt::format("name, n, c, k, input, filter, pad, dtype, layout, passes\n{}", rows),
-           "f32")) {
-    cases.push_back({.name = fmt::format("{}-{}-{}", row.name, row.pass, name),
-                     .call = {row.problem},
-                     .fill = Fill::kGaussian,
-                     .edit = edit,
-                     .algorithm = "split"});
+  for (const tools::Workload& row : tools::parse_table(table, "strict")) {
+    for (const std::string_view algorithm : {"split", "split_mma"}) {
+      if (device && algorithm == "split" && device->arch.major != 9) continue;
+      cases.push_back({.name = fmt::format("{}-{}-{}", row.name, row.pass, name),
+                       .call = {row.problem},
+                       .fill = Fill::kGaussian,
+                       .edit = edit,
+                       .algorithm = algorithm});
+    }
   }
   return cases;
 }
