@@ -168,11 +168,8 @@ std::vector<Variant> variants(const Request& request) {
 
 extern const Algorithm kWgrad{.name = "wgrad",
                               .uses_tensor_cores = true,
-<<<<<<< HEAD
-                              .fuses = kFusesNothing,
-=======
                               .promotes = true,
->>>>>>> 6dd7c8c (Let the TMA kernels add short runs of a sum on ordinary cores)
+                              .fuses = kFusesNothing,
                               .refusal = refusal,
                               .variants = variants};
 extern const Algorithm kPointwiseWgrad{.name = "pointwise_wgrad",
