@@ -62,7 +62,8 @@ std::vector<Variant> apply_rewrite(const Rewrite& rewrite, const Request& reques
   std::vector<std::vector<Choice>> shortlists;
   std::vector<Choice> best;
   for (const Request& part : rewrite.parts(request)) {
-    shortlists.push_back(shortlist_choices(part, {}, rewrite.candidates));
+    // The last resort keeps the direct kernel, which alone takes an empty batch or a vast one.
+    shortlists.push_back(shortlist_choices(part, {}, part.any_strides ? 0 : rewrite.candidates));
     best.push_back(shortlists.back().front());
   }
   std::vector<Variant> all{rewritten(rewrite, request, best)};
