@@ -22,6 +22,46 @@ constexpr double kUnorderedOverlap = 1.17;
 // A dependent launch may put two CTAs on one SM while another has none.
 constexpr double kCrowding = 1.1;
 
+// For each column of a block. A residual that has too few buffers also waits for the L2.
+constexpr double kResidualClocks = 2;
+constexpr double kStatisticsClocks = 3;
+constexpr double kNormClocks = 4;
+constexpr double kL2Latency = 500;
+
+constexpr double kTransformLatency = 200;
+// The share of the transformers' time that the MMAs lose too, to shared memory and the power limit.
+constexpr double kTransformDrag = 0.15;
+
+// What a quarter of an SM takes for a warp's values. A special function takes 8 clocks.
+double activation_clocks(device::Activation activation, std::string_view expression) {
+  using enum device::Activation;
+  if (!is_short(activation, expression)) return 30;
+  if (activation == kSilu || activation == kSigmoid) return 16;
+  return activation == kExpression ? 6 : activation <= kRelu ? 0 : 2;
+}
+
+// For a step's pixels.
+double transform_clocks(const Request& request, const Tiling& tiling, const Work& work) {
+  if (tiling.transformers == 0) return 0;
+  const ProloguePart& prologue = *request.prologue;
+  const double each = 6 + activation_clocks(prologue.config.activation, prologue.expression);
+  const double warps = std::min(tiling.transformers, 4);
+  return work.column_bytes / request.element_bytes() / 32 * each / warps +
+         kTransformLatency / work.steps_per_load;
+}
+
+// What the epilogue adds to a plain store, for each column of a block, whose 64 values are half a
+// warp's for each quarter of the SM.
+double fusion_clocks(const Request& request) {
+  const Request& last = request.second ? *request.second : request;
+  double clocks = activation_clocks(last.epilogue.activation, last.expression) / 2;
+  if (last.epilogue.residual) clocks += kResidualClocks;
+  if (request.statistics) clocks += kStatisticsClocks;
+  if (request.channel_norm)
+    clocks += kNormClocks + activation_clocks(request.channel_norm->config.activation, "") / 2;
+  return clocks;
+}
+
 // Sharing an fprop's pixels saves far more than the half that it should.
 double l2_bytes(const Request& request, Multicast multicast, const Work& work) {
   const double columns_left = request.is_fprop() ? 0.1 : 0.5;
@@ -38,38 +78,50 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   const double busy = std::min(1.0, ctas / request.device.sm_count);
   const double tiles =
       std::ceil(ctas * tiling.resident / capacity(tiling, request.device));  // of the busiest SM
+  // The busiest SM has at least one of the longest tiles.
   const double steps =
-      work.tiles.layers > 1 ? work.steps / tiling.split : std::ceil(work.steps / tiling.split);
+      (work.tiles.layers > 1 ? work.steps / tiling.split : std::ceil(work.steps / tiling.split)) *
+      (work.share_of_steps + (1 - work.share_of_steps) / tiles);
   const bool two_ctas = tiling.resident > 1 && tiles > 1;
 
   const double mmas = work.depth * tiling.tile_blocks();
   const double arriving = work.row_bytes + work.column_bytes;
   const double in_flight = tiling.stages * (two_ctas ? 2 : 1);
+  const double transform = transform_clocks(request, tiling, work);
   double loop =
+      steps * transform * kTransformDrag +
       steps *
-      overlapped<3>(
-          {mmas * tiling.columns / 2,
-           (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + arriving) / kSharedBytes,
-           arriving / kArrivingBytes, l2_bytes(request, tiling.multicast, work) * busy / l2_rate,
-           steps * tiles > tiling.stages ? kLoadLatency / in_flight : 0});
+          overlapped<3>({mmas * tiling.columns / 2,
+                         (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + arriving) /
+                             kSharedBytes,
+                         arriving / kArrivingBytes,
+                         l2_bytes(request, tiling.multicast, work) * busy / l2_rate,
+                         steps * tiles > tiling.stages ? kLoadLatency / in_flight : 0,
+                         transform / (two_ctas ? 2 : 1)});
 
   const double exchange =
       1.0 * tiling.inbox_bytes() * (tiling.split - 1) / tiling.split / kClusterBytes;
   double end = exchange + kClocksPerStoredColumn * tiling.blocks * tiling.own_columns() *
                               std::sqrt(tiling.tile_consumers());
+  // That arithmetic keeps the SM busy, so other consumers' can't hide it.
+  double fusions = fusion_clocks(request) * tiling.tile_blocks() * tiling.own_columns();
+  end += fusions;
+  if ((request.second ? *request.second : request).epilogue.residual)
+    end += kL2Latency * (ceil_div(tiling.pieces(), tiling.buffers) - 1);
   if (request.second) {
     const int steps_after = second_steps(request, tiling);
     const double streamed =
         tiling.second_stages < steps_after ? tiling.second_stage_bytes() / l2_rate : 0;
     loop += steps_after * std::max(4.0 * tiling.tile_blocks() * tiling.columns / 2, streamed);
     end += (end + kSecondGemmLatency) * ceil_div(request.second->shape.k, tiling.rows());
+    fusions *= ceil_div(request.second->shape.k, tiling.rows());
   }
   double next_tile =
-      tiling.pingpong || two_ctas ? overlapped<3>({loop, (loop + end) / 2}) : loop + end;
+      tiling.pingpong || two_ctas ? overlapped<3>({loop, (loop + end) / 2, fusions}) : loop + end;
   if (two_ctas) next_tile *= kUnorderedOverlap;
   const bool crowded = tiling.resident > 1 && tiles == 1 && busy > 0.5;
-  const double clocks =
-      (tiles - 1) * (next_tile + exchange) + loop * (crowded ? kCrowding : 1) + end;
+  const double clocks = (tiles - 1) * (next_tile + exchange) + loop * (crowded ? kCrowding : 1) +
+                        end + transform * work.steps_per_load;
 
   return {request.device,
           {.kind = KernelKind::kTmaGemm,

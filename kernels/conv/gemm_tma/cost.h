@@ -8,11 +8,13 @@ namespace kiln::conv::hopper {
 // What a kernel has to do, averaged over its tiles.
 struct Work {
   TileCounts tiles;
-  double steps = 0;      // of the ring, for a tile's whole reduction
-  int depth = 4;         // MMAs in each step
-  double row_bytes = 0;  // loaded in each step
+  double steps = 0;           // of the ring, for a tile's whole reduction
+  double share_of_steps = 1;  // that are left when those in the padding are skipped
+  int depth = 4;              // MMAs in each step
+  double row_bytes = 0;       // loaded in each step
   double column_bytes = 0;
-  double scale = 1;  // of the whole count, to break a tie
+  int steps_per_load = 1;  // of the columns
+  double scale = 1;        // of the whole count, to break a tie
 };
 
 Cost estimate(const Request& request, const Tiling& tiling, const Work& work);

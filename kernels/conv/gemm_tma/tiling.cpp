@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <cctype>
 
 #include "conv/launch/occupancy.h"
 #include "conv/launch/tensor_maps.h"
@@ -17,16 +19,30 @@ constexpr int kLeastStages = 3;
 constexpr int kStreamingStages = 2;  // of a second filter, which loads behind the epilogue
 constexpr int kPromotedSteps = 8;
 
-// The packed store unrolls the activation over every accumulator.
-bool is_short(device::Activation activation) {
-  return activation <= device::Activation::kLeakyRelu;
+// It has no division, and calls only functions of an instruction or two.
+bool is_cheap(std::string_view expression) {
+  constexpr std::size_t kMostCharacters = 120;
+  constexpr std::array<std::string_view, 8> kCheap{"",     "fminf",       "fmaxf",  "fabsf",
+                                                   "fmaf", "__saturatef", "__expf", "__fdividef"};
+  if (expression.size() > kMostCharacters) return false;
+  std::string word;
+  for (const unsigned char c : expression) {
+    if (c == '/' || (c == '(' && std::ranges::count(kCheap, word) == 0)) return false;
+    if (std::isalnum(c) != 0 || c == '_') {
+      word += static_cast<char>(c);
+    } else if (std::isspace(c) == 0) {
+      word.clear();
+    }
+  }
+  return true;
 }
 
 int store_vector(const Request& request) {
   if (request.second) return store_vector(request.second_half());
   const int vector = output_vector(request);
+  // The packed store unrolls the activation over every accumulator.
   if (vector == 8 && element_of(request.out.view.type).transposes &&
-      is_short(request.epilogue.activation))
+      is_short(request.epilogue.activation, request.expression))
     return 8;
   return vector >= 4 ? 4 : 1;
 }
@@ -34,7 +50,33 @@ int store_vector(const Request& request) {
 // Enough not to spill. Run-time sizes and strides take registers, as does each block's bias.
 int spare_registers(const Request& request, int blocks) {
   return (request.runtime_shapes ? 64 : 40) + (blocks > 2 ? 8 : 0) +
-         (request.second ? 16 + 4 * blocks : 0);
+         (request.second ? 16 + 4 * blocks : 0) + (request.statistics ? 8 : 0);
+}
+
+// Transformers fill up the producers' warpgroup, or that and another.
+void add_transformers(std::vector<Tiling>& tilings, const Request& request) {
+  const ProloguePart& prologue = *request.prologue;
+  const int registers = 64 + (prologue.a ? 8 : 0) + (prologue.b ? 8 : 0) +
+                        (request.runtime_shapes ? 16 : 0) +
+                        (is_short(prologue.config.activation, prologue.expression) ? 0 : 24);
+  for (Tiling tiling : std::exchange(tilings, {})) {
+    tiling.producer_registers = registers;
+    for (const int warps : {4, 8}) {
+      tiling.transformers = warps - tiling.producers;
+      if (tiling.even_registers() >= registers) tilings.push_back(tiling);
+    }
+  }
+}
+
+// Trades stages that the ring can spare for buffers, so that more of z arrives during the MMAs.
+void make_room_for_z(Tiling& tiling, int stage_bytes, int free_bytes) {
+  constexpr int kEnoughStages = 4, kEnoughBytes = 96 << 10;
+  const int kept = std::min(tiling.stages, std::max(kEnoughStages, kEnoughBytes / stage_bytes));
+  const int each = tiling.consumers * tiling.piece_bytes();
+  const int more =
+      std::clamp(tiling.pieces() - tiling.buffers, 0, (free_bytes - kept * stage_bytes) / each);
+  tiling.buffers += more;
+  tiling.stages = std::min(tiling.stages, (free_bytes - more * each) / stage_bytes);
 }
 
 // A small second filter stays in shared memory. A larger one streams, which consumers that take
@@ -74,6 +116,12 @@ void prefetch_filter(device::hopper::Params& params, const Request& request, i64
 
 }  // namespace
 
+bool is_short(device::Activation activation, std::string_view expression) {
+  using enum device::Activation;
+  if (activation == kExpression) return is_cheap(expression);
+  return activation <= kLeakyRelu || activation == kSigmoid || activation == kSilu;
+}
+
 int second_steps(const Request& request, const Tiling& tiling) {
   const device::Shape& second = request.second->shape;
   return ceil_div(second.k, tiling.rows()) * ceil_div(second.c, device::hopper::kBlockRows);
@@ -93,6 +141,12 @@ std::string refusal(const Request& request) {
       shape.taps() * std::max(shape.c, shape.k) > kLimit) {
     return "counts pixels, and a filter's taps and channels, in 31 bits";
   }
+  if ((request.statistics || request.channel_norm) && store_vector(request) != 8) {
+    return "fuses statistics or a channel norm only into whole vectors of f16 or bf16, after a "
+           "short activation";
+  }
+  if (request.channel_norm && (request.statistics || request.second))
+    return "fuses a channel norm into neither a pair nor a layer with statistics";
   if (std::string why = fusion_refusal(request); !why.empty() || !request.second) return why;
   const FilterRoute route(request.second_half());
   return route.repacked || route.transposed
@@ -112,14 +166,17 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
       tiling.run = request.promotes ? kPromotedSteps : 0;
       tiling.spare_registers = spare_registers(request, blocks);
       const int padded = round_up(row_blocks, tiling.tile_blocks());
-      // A pair's tile must hold every middle channel.
-      if (request.second && tiling.tile_blocks() != padded) continue;
+      // A pair's tile must hold every middle channel, and a norm's every channel.
+      if ((request.second || request.channel_norm) && tiling.tile_blocks() != padded) continue;
       if (3 * padded > 4 * row_blocks) continue;
       add_clusters(tilings, tiling, request);
       tiling.resident = 2;
-      if (consumers < 3 && !pingpong) add_clusters(tilings, tiling, request);
+      // A norm holds its weights and a pixel's values, for which four warpgroups have no room.
+      if (consumers < (request.channel_norm ? 2 : 3) && !pingpong)
+        add_clusters(tilings, tiling, request);
     }
   }
+  if (request.prologue) add_transformers(tilings, request);
   return tilings;
 }
 
@@ -157,12 +214,15 @@ bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_byte
   const auto budget = static_cast<int>(shared_budget(request.device, tiling.resident));
   const auto useful = static_cast<int>(
       request.runtime_shapes ? kMaxStages : std::min<i64>(kMaxStages, steps_per_cta));
-  const auto stages_with = [&](int piece) {
+  const auto free_bytes = [&](int piece) {
     Tiling bare = tiling;
     bare.split = 1;
     bare.feed_bytes = 0;
     bare.piece = piece;
-    return std::min(useful, (budget - bare.shared_bytes() - other_bytes) / stage_bytes);
+    return budget - bare.shared_bytes() - other_bytes;
+  };
+  const auto stages_with = [&](int piece) {
+    return std::min(useful, free_bytes(piece) / stage_bytes);
   };
 
   if (request.second) {
@@ -172,13 +232,18 @@ bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_byte
     tiling.second_overlaps &= tiling.needed_registers() <= tiling.consumer_registers();
   }
   tiling.store_vector = store_vector(request);
+  tiling.buffers = request.channel_norm ? tiling.blocks : 2;
   const int small = tiling.store_vector == 8 ? 32 : 16;
   const bool larger_is_free =
       tiling.own_columns() > small && stages_with(2 * small) >= std::min(stages_with(small), 6);
   tiling.piece = larger_is_free ? 2 * small : small;
+  if (request.channel_norm) tiling.piece = round_up(tiling.own_columns(), 16);
   tiling.stages = stages_with(tiling.piece);
+  if (tiling.stages < std::min(useful, kLeastStages)) return false;
+  if ((request.second ? *request.second : request).epilogue.residual && tiling.store_vector == 8)
+    make_room_for_z(tiling, stage_bytes, free_bytes(tiling.piece));
   tiling.feed_bytes = other_bytes + tiling.stages * stage_bytes;
-  return tiling.stages >= std::min(useful, kLeastStages) && tiling.shared_bytes() <= budget;
+  return tiling.shared_bytes() <= budget;
 }
 
 std::string name_of(const Tiling& tiling) {
@@ -188,6 +253,7 @@ std::string name_of(const Tiling& tiling) {
     name += tiling.multicast == Multicast::kRows ? "/share_rows" : "/share_columns";
   if (tiling.split > 1) name += fmt::format("/split{}", tiling.split);
   if (tiling.resident > 1) name += fmt::format("/resident{}", tiling.resident);
+  if (tiling.transformers > 0) name += fmt::format("/transform{}", tiling.transformers);
   return name;
 }
 
@@ -213,7 +279,9 @@ Step make_step(KernelTemplate kernel, const Request& request, const Tiling& tili
               FilterRoute(last).map(last, device::hopper::kSwizzleBytes));
   }
   step.bind(maps.row_operand, offsetof(Params, row_map), maps.rows);
-  step.bind(maps.column_operand, offsetof(Params, column_map), maps.columns);
+  TensorMapRecipe columns = maps.columns;
+  columns.round_to_tf32 &= tiling.transformers == 0;  // they round their results instead
+  step.bind(maps.column_operand, offsetof(Params, column_map), columns);
   return step;
 }
 

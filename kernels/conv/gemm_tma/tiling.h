@@ -15,6 +15,9 @@ using device::hopper::Multicast;
 using device::hopper::TileCounts;
 using device::hopper::Tiling;
 
+// Whether it takes only a few instructions.
+bool is_short(device::Activation activation, std::string_view expression);
+
 // What rules out every Hopper kernel, or nothing.
 std::string refusal(const Request& request);
 

@@ -92,10 +92,11 @@ struct Barrier {
 // Buffers that a producer fills and consumers drain, in order. Each thread has its own cursor.
 // With kCtas = 2 both CTAs write into each buffer, so it is free only when both have read theirs.
 // With kKept every lap holds the same data, so it is filled once and never released.
-template <int kStages, int kStageBytes, int kCtas = 1, bool kKept = false>
+// With kTransformers, that many warps change each full buffer before the consumers get it.
+template <int kStages, int kStageBytes, int kCtas = 1, bool kKept = false, int kTransformers = 0>
 class Ring {
  public:
-  static constexpr int kBarrierBytes = 16 * kStages;
+  static constexpr int kBarrierBytes = (kTransformers > 0 ? 24 : 16) * kStages;
 
   KILN_INLINE Ring(u32 buffers, u32 barriers) : buffers_(buffers), barriers_(barriers) {}
 
@@ -104,6 +105,7 @@ class Ring {
     for (int stage = 0; stage < kStages; ++stage) {
       Barrier{barriers_ + 16 * stage}.init(producers);
       Barrier{barriers_ + 16 * stage + 8}.init(consumer_warps * kCtas);
+      if constexpr (kTransformers > 0) transformed(stage).init(kTransformers);
     }
   }
 
@@ -137,8 +139,17 @@ class Ring {
     }
   }
 
+  // The transformers' side.
+  KILN_INLINE void wait_until_full() const { full().wait(parity_); }
+  KILN_INLINE void hand_on() const {
+    fence_proxy_async();
+    transformed(stage_).arrive_as_warp();
+  }
+
   // The consumers' side. Every warp releases, with what empty() gave at the time.
-  KILN_INLINE void wait() const { full().wait(kKept ? 0 : parity_); }
+  KILN_INLINE void wait() const {
+    (kTransformers > 0 ? transformed(stage_) : full()).wait(kKept ? 0 : parity_);
+  }
   static KILN_INLINE void release(Barrier empty) {
     if constexpr (kKept) {
       return;
@@ -150,6 +161,10 @@ class Ring {
   }
 
  private:
+  KILN_INLINE Barrier transformed(u32 stage) const {
+    return {barriers_ + 16 * kStages + 8 * stage};
+  }
+
   u32 buffers_;
   u32 barriers_;
   u32 stage_ = 0;

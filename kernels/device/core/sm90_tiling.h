@@ -25,20 +25,23 @@ struct Tiling {
   int columns = 64;
   int split = 1;  // CTAs of a cluster that share one tile's reduction
   Multicast multicast = Multicast::kNone;
-  int resident = 1;          // CTAs that fit an SM
-  int producers = 1;         // warps
-  int spare_registers = 40;  // what a consumer needs beside its accumulators
+  int resident = 1;             // CTAs that fit an SM
+  int producers = 1;            // warps
+  int transformers = 0;         // warps that apply the prologue, and fill the producers' warpgroups
+  int producer_registers = 40;  // what the producers and transformers need
+  int spare_registers = 40;     // what a consumer needs beside its accumulators
   int stages = 2;
   int feed_bytes = 0;            // of all the operands' buffers
   int second_stages = 0;         // of the second filter's ring, in a fused pair
   bool second_overlaps = false;  // its next GEMM runs during each store, in more registers
   int piece = 32;                // columns that the epilogue stages at a time
+  int buffers = 2;               // pieces that each consumer has room for
   // Elements in each store. 8 means 16-bit results transposed by stmatrix; others go through f32.
   int store_vector = 1;
   int run = 0;  // steps after which the accumulators are added to a second set, if ever
   KILN_FIELDS(consumers, pingpong, blocks, columns, split, multicast, resident, producers,
-              spare_registers, stages, feed_bytes, second_stages, second_overlaps, piece,
-              store_vector, run);
+              transformers, producer_registers, spare_registers, stages, feed_bytes, second_stages,
+              second_overlaps, piece, buffers, store_vector, run);
 
   [[nodiscard]] KILN_CONSTEXPR int tile_consumers() const { return pingpong ? 1 : consumers; }
   [[nodiscard]] KILN_CONSTEXPR int tile_blocks() const { return blocks * tile_consumers(); }
@@ -47,13 +50,19 @@ struct Tiling {
   [[nodiscard]] KILN_CONSTEXPR int pair() const { return multicast == Multicast::kNone ? 1 : 2; }
   [[nodiscard]] KILN_CONSTEXPR int cluster() const { return split * pair(); }
 
-  static constexpr int kProducerRegisters = 40;
+  [[nodiscard]] KILN_CONSTEXPR int pieces() const {
+    return ceil_div(own_columns(), piece) * blocks;
+  }
+
+  [[nodiscard]] KILN_CONSTEXPR int producer_groups() const {
+    return ceil_div(producers + transformers, 4);
+  }
   [[nodiscard]] KILN_CONSTEXPR int needed_registers() const {
     return accumulators() * (second_overlaps || run > 0 ? 2 : 1) + spare_registers;
   }
   // Each quarter of an SM has 16384 registers for its share of the warps.
   [[nodiscard]] KILN_CONSTEXPR int even_registers() const {
-    return 512 / ceil_div((4 * consumers + producers) * resident, 4) / 8 * 8;
+    return 512 / ceil_div((4 * consumers + producers + transformers) * resident, 4) / 8 * 8;
   }
   // Whether the producers, as a whole warpgroup, hand registers to the consumers. That costs
   // nothing, so it starts well before they run short.
@@ -62,10 +71,13 @@ struct Tiling {
   }
   [[nodiscard]] KILN_CONSTEXPR int consumer_registers() const {
     if (!rebalances()) return smaller(even_registers(), 255);
-    return (even_registers() * (consumers + 1) - kProducerRegisters) / consumers / 8 * 8;
+    return (even_registers() +
+            (even_registers() - producer_registers) * producer_groups() / consumers) /
+           8 * 8;
   }
   [[nodiscard]] KILN_CONSTEXPR int threads() const {
-    return consumers * kWarpgroup + (rebalances() ? kWarpgroup : 32 * producers);
+    return consumers * kWarpgroup +
+           (rebalances() ? producer_groups() * kWarpgroup : 32 * (producers + transformers));
   }
 
   // The columns that each CTA finishes and stores.
@@ -91,7 +103,7 @@ struct Tiling {
     return larger(feed_bytes, inbox_bytes());
   }
   [[nodiscard]] KILN_CONSTEXPR int barrier_offset() const {
-    return staging_offset() + consumers * 2 * piece_bytes();
+    return staging_offset() + consumers * buffers * piece_bytes();
   }
   [[nodiscard]] KILN_CONSTEXPR int shared_bytes() const { return barrier_offset() + kBarrierBytes; }
 };

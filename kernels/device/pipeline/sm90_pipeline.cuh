@@ -22,6 +22,7 @@ struct Roles {
   int producer_registers[2] = {};
   // If not zero, only one thread works in each of this many producer warps, as is enough for TMA.
   int elected_warps = 0;
+  bool transforms = false;  // the warps after those call transform(), in one warpgroup or two
   bool multicasts = false;  // CTAs signal each other's barriers
   bool splits = false;      // consumers meet at a cluster barrier, which counts every thread
 };
@@ -46,6 +47,11 @@ KILN_INLINE void run_producers(F& feed, int warp) {
   if (kRoles.elected_warps == 0 || (warp < kFirst + kRoles.elected_warps && elect_one())) {
     follow_previous_kernel();
     feed.template produce<kGroup>(warp - kFirst);
+  } else if constexpr (kRoles.transforms) {
+    if (warp >= kFirst + kRoles.elected_warps) {
+      follow_previous_kernel();
+      feed.transform(threadIdx.x - 32 * (kFirst + kRoles.elected_warps));
+    }
   }
   if constexpr (kRoles.splits) {
     __syncwarp();

@@ -16,7 +16,8 @@ struct Tile {
   Range steps;
 };
 
-// What the matrices are. It is made from (params, shape, buffers, barriers).
+// What the matrices are. It is made from (params, shape, buffers, barriers). If the tiling has
+// transformers, each of their threads calls transform(tile, thread) too.
 template <class O>
 concept TmaOperands =
     requires(O operands, Tile tile, Shape shape, int index, float (&acc)[1][4], void (&issued)()) {
@@ -24,8 +25,8 @@ concept TmaOperands =
       bool{O::kMayBeEmpty};        // whether a tile can have no steps
       operands.init(index);        // its rings, for that many consumer warps
       TileCounts{operands.counts()};
-      Range{operands.steps(index)};  // the reduction of a layer's tiles, in its own units
-      operands.load(tile, index);    // by one thread of that producer warp
+      Range{operands.steps(tile)};  // its whole reduction, in its own units
+      operands.load(tile, index);   // by one thread of that producer warp
       operands.drain(index);
       // From that block of rows on. It calls issued() once its last wgmma has started.
       operands.multiply(acc, tile, index, issued);
@@ -53,9 +54,10 @@ class Schedule {
   template <class Operands>
   KILN_INLINE Tile tile(u32 item, const Operands& operands) const {
     const Point<int> place = unflatten<int>(item, counts_.rows, counts_.columns, counts_.layers);
-    Tile tile{place.at[0], place.at[1], place.at[2], operands.steps(place.at[2])};
+    Tile tile{place.at[0], place.at[1], place.at[2]};
     if constexpr (kTiling.multicast == Multicast::kColumns) tile.row = 2 * tile.row + rank();
     if constexpr (kTiling.multicast == Multicast::kRows) tile.column = 2 * tile.column + rank();
+    tile.steps = operands.steps(tile);
     if constexpr (kTiling.split > 1) tile.steps = tile.steps.part(rank(), kTiling.split);
     return tile;
   }
@@ -84,8 +86,9 @@ class TmaGemm {
   static constexpr Roles kRoles{
       .consumers = kTiling.consumers,
       .consumer_registers = kTiling.rebalances() ? kTiling.consumer_registers() : 0,
-      .producer_registers = {Tiling::kProducerRegisters},
+      .producer_registers = {kTiling.producer_registers},
       .elected_warps = kTiling.producers,
+      .transforms = kTiling.transformers > 0,
       .multicasts = kTiling.multicast != Multicast::kNone,
       .splits = kTiling.split > 1};
 
@@ -133,6 +136,12 @@ class TmaGemm {
     if (producer < Operands::kProducers) operands_.drain(producer);
   }
 
+  KILN_INLINE void transform(u32 thread) {
+#pragma unroll 1
+    for (u32 item = schedule_.first(); schedule_.has(item); item = schedule_.after(item))
+      operands_.transform(schedule_.tile(item, operands_), thread);
+  }
+
   KILN_INLINE void consume(int warp) {
     const int consumer = warp / 4;
     TileStore<typename Layer::Last> store(last_params_.common, last_shape_, consumer,
@@ -148,6 +157,7 @@ class TmaGemm {
         continue;
       }
       const auto destination = operands_.destination(tile, last_shape_);
+      if constexpr (kHasStatistics<typename Layer::Last>) store.use(slot(tile));
       if constexpr (!kIsPair<Layer>) store.begin_tile(destination);
 
       // Taking turns puts one consumer's epilogue behind the other's MMAs. It also keeps a
@@ -188,9 +198,24 @@ class TmaGemm {
  private:
   using Sums = Accumulators<kTiling.blocks, kTiling.columns>;
 
+  // Where statistics are for each image, no tile holds two.
+  KILN_INLINE Slot slot(const Tile& tile) const {
+    const TileCounts counts = operands_.counts();
+    return Slot(last_params_.common.slots,
+                Layer::Last::kStatistics.per_image ? last_shape_.extents.batch : 1, counts.columns,
+                tile.column, counts.layers * kTiling.split,
+                tile.layer * kTiling.split + schedule_.rank() % kTiling.split);
+  }
+
   template <class Issued>
   KILN_INLINE void multiply(Sums& acc, const Tile& tile, int consumer, Issued issued) {
-    clear_for_old_ptxas(acc);
+    // The first wgmma ignores their values, but ptxas would keep them all through the epilogue.
+    if constexpr (kHasStatistics<typename Layer::Last> || kHasChannelNorm<Layer>) {
+      clear(acc);
+      pin(acc);
+    } else {
+      clear_for_old_ptxas(acc);
+    }
     operands_.multiply(acc, tile, kTiling.pingpong ? 0 : consumer * kTiling.blocks, issued);
     pin(acc);
   }

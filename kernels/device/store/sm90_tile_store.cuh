@@ -3,7 +3,8 @@
 #include "device/core/sm90_barrier.cuh"
 #include "device/mma/sm90_wgmma.cuh"
 #include "device/store/epilogue.cuh"
-#include "device/store/sm90_packed.cuh"
+#include "device/store/sm90_tile_moments.cuh"
+#include "device/store/sm90_tile_norm.cuh"
 
 namespace kiln::device::hopper {
 
@@ -16,7 +17,9 @@ struct RowBlock {
 
 // One consumer's way from accumulators to global memory. A thread holds a few channels of many
 // pixels, and memory wants the opposite, so the tile is transposed in shared memory a piece at a
-// time. Pieces alternate between two buffers, which takes one barrier for each.
+// time. Pieces alternate between two buffers, which takes one barrier for each. A residual
+// comes in by the same way, through as many buffers as there is room for. A channel norm has a
+// buffer for each block, and stages the whole tile.
 //
 // A Destination has `RowBlock block(int)` and `Location column(int)`, both counted within the tile.
 // Ordinary stores let it put each column anywhere, or nowhere. Both functions are inlined dozens of
@@ -33,22 +36,30 @@ class TileStore {
   static constexpr int kVector = kTiling.store_vector;
   static constexpr int kThreadsPerColumn = kBlockRows / kVector;
   static constexpr int kColumnsPerPass = kWarpgroup / kThreadsPerColumn;
+  // In a channels-first output, neighbouring threads take neighbouring pixels.
+  static constexpr bool kAlongPixels = kVector == 1 &&
+                                       Layer::kShape.pass != Pass::kBackwardFilter &&
+                                       Layer::kShape.dest_strides().spatial[0] == 1;
   using AccTile = Accumulators<kBlocks, kColumns>;
   static_assert(kVector == 1 || kVector == 4 || kVector == 8);
   static_assert(kPiece % 16 == 0);
+  static_assert(kVector == 8 || !(kHasStatistics<Layer> || kHasChannelNorm<Layer>));
 
  public:
   KILN_INLINE TileStore(const device::Params& params, const Shape& shape, int consumer, int rank)
-      : epilogue_(params),
+      : params_(params),
+        epilogue_(params),
         out_stride_(shape.dest_strides().channel),
         z_stride_(shape.extents.z_strides.channel),
         consumer_(consumer),
         first_column_(kTiling.split > 1 ? rank * kColumns : 0) {}
 
+  // For the statistics of the tiles from now on.
+  KILN_INLINE void use(const Slot& slot) { slot_ = slot; }
+
   // Starts the loads that the epilogue needs, so that the main loop hides them.
   template <class Destination>
   KILN_INLINE void begin_tile(const Destination& to) {
-    epilogue_.begin_tile();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const RowBlock rows = to.block(first_block() + block);
@@ -59,11 +70,7 @@ class TileStore {
       }
     }
     if constexpr (Layer::kEpilogue.residual) {
-#pragma unroll 1
-      for (int i = thread(); i < (epilogue_.reads_z() ? kBlocks * kColumns : 0); i += kWarpgroup) {
-        const Location location = locate(to, i % kBlocks, 0, i / kBlocks);
-        if (location.valid) prefetch_to_l2(epilogue_.z() + location.z);
-      }
+      if (epilogue_.reads_z()) prefetch_z(to);
     }
   }
 
@@ -80,37 +87,40 @@ class TileStore {
     if constexpr (kVector == 8) {
       if (epilogue_.reads_z()) add_z(acc, to);
     }
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i, buffer_ ^= 1) {
-      if constexpr (kVector == 8) {
-        store_packed(acc[i % kBlocks], to, i % kBlocks, i / kBlocks * kPiece);
-      } else {
-        store_through_floats(acc[i % kBlocks], to, i % kBlocks, i / kBlocks * kPiece);
-      }
+    if constexpr (kHasChannelNorm<Layer>) {
+      store_normalized(acc, to);
+    } else {
+      store_pieces(acc, to);
     }
-    epilogue_.end_tile();
   }
 
  private:
-  static constexpr int kPieces = ceil_div(+kColumns, +kPiece) * kBlocks;
+  static constexpr int kPieces = kTiling.pieces();
+  static constexpr int kBuffers = kTiling.buffers;
+  static constexpr int kZAhead = smaller(+kPieces, +kBuffers);
 
   KILN_INLINE int thread() const { return thread_ % kWarpgroup; }
   KILN_INLINE int first_block() const { return kTiling.pingpong ? 0 : consumer_ * kBlocks; }
   KILN_INLINE void sync() const { sync_named(1 + consumer_, kWarpgroup); }
   KILN_INLINE char* staging(int buffer) const {
     constexpr int kOffset = kTiling.staging_offset(), kBytes = kTiling.piece_bytes();
-    return shared_memory() + kOffset + (2 * consumer_ + buffer) * kBytes;
+    return shared_memory() + kOffset + (kBuffers * consumer_ + buffer) * kBytes;
+  }
+
+  template <class Destination>
+  KILN_INLINE Location locate(const Destination& to, int column) const {
+    Location location = to.column(first_column_ + column);
+    location.valid &= column < kColumns && first_column_ + column < kTiling.columns;
+    return location;
   }
 
   template <class Destination>
   KILN_INLINE Location locate(const Destination& to, int block, int row, int column) const {
     const RowBlock rows = to.block(first_block() + block);
     const int channel = rows.channel + row;
-    const bool valid =
-        channel < rows.channels && column < kColumns && first_column_ + column < kTiling.columns;
-    return to.column(first_column_ + column) + Location{rows.offset + channel * out_stride_,
-                                                        rows.offset + channel * z_stride_, valid, 0,
-                                                        channel};
+    return locate(to, column) + Location{rows.offset + channel * out_stride_,
+                                         rows.offset + channel * z_stride_,
+                                         channel < rows.channels};
   }
 
   KILN_INLINE int line_offset(int column) const {
@@ -118,16 +128,64 @@ class TileStore {
   }
 
   template <class Destination>
+  KILN_INLINE void store_pieces(const AccTile& acc, const Destination& to) {
+    [[maybe_unused]] BlockMoments<Out> moments[kBlocks];
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i, buffer_ ^= 1) {
+      const int block = i % kBlocks, first = i / kBlocks * kPiece;
+      if constexpr (kVector == 8) {
+        store_packed(acc[block], to, block, first);
+      } else {
+        store_through_floats(acc[block], to, block, first);
+      }
+      if constexpr (kHasStatistics<Layer>) gather(moments[block], to, block, first);
+    }
+    // The next tile's z may overwrite only what its own thread has read.
+    if constexpr (kHasStatistics<Layer> && Layer::kEpilogue.residual) sync();
+  }
+
+  template <class Destination>
+  KILN_INLINE void gather(BlockMoments<Out>& moments, const Destination& to, int block,
+                          int first) const {
+    if (first == 0) {
+      const RowBlock rows = to.block(first_block() + block);
+      const int channel = rows.channel + BlockMoments<Out>::row(thread());
+      auto* slots = static_cast<Moments<float>*>(params_.moments);
+      moments.begin(slot_.exists && channel < rows.channels
+                        ? slots + (i64{slot_.index} * rows.channels + channel)
+                        : nullptr,
+                    slot_.is_fresh);
+    }
+#pragma unroll 1
+    for (int column = 0; column < smaller(+kPiece, kColumns - first); column += 32) {
+      moments.add(staging(buffer_) + column * kSwizzleBytes,
+                  __ballot_sync(~0U, locate(to, first + column + thread() % 32).valid), thread());
+    }
+    if (first + kPiece >= kColumns) moments.end();
+  }
+
+  template <class Destination>
+  KILN_INLINE void store_normalized(const AccTile& acc, const Destination& to) const {
+    constexpr int kThreads = kTiling.tile_consumers() * kWarpgroup;
+    const int barrier = 1 + (kTiling.pingpong ? consumer_ : kTiling.consumers);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) stage(staging(block), acc[block], 0);
+    const TileNorm<Layer> norm(params_, thread_ % kThreads);
+    sync_named(barrier, kThreads);
+    norm.store(staging(-first_block()), [&](int column) { return locate(to, column); });
+    sync_named(barrier, kThreads);
+  }
+
+  KILN_INLINE void stage(char* piece, const float (&acc)[kColumns / 2], int first) const {
+    write_packed<Out>(piece, thread(), first, smaller(first + kPiece, +kColumns),
+                      [&](int i) { return epilogue_.activate(acc[i]); });
+  }
+
+  template <class Destination>
   KILN_INLINE void store_packed(const float (&acc)[kColumns / 2], const Destination& to, int block,
                                 int first) const {
     char* piece = staging(buffer_);
-    write_packed<Out>(piece, thread(), first, smaller(first + kPiece, +kColumns), [&](int i) {
-      return epilogue_.activate(acc[i], [&] {
-        const Location at = locate(to, block, accumulator_row(thread(), i / 2 % 2),
-                                   i / 4 * 8 + thread() % 4 * 2 + i % 2);
-        return Output{at.image, at.channel, at.valid};
-      });
-    });
+    stage(piece, acc, first);
     sync();
     Bits<16> lines[kPiece / 16];
 #pragma unroll
@@ -143,22 +201,38 @@ class TileStore {
     }
   }
 
-  // The packed route backwards, one piece ahead, so that the result is rounded only once.
+  // As much of z as has room goes to shared memory, and the rest to the L2.
+  template <class Destination>
+  KILN_INLINE void prefetch_z(const Destination& to) const {
+    if constexpr (kVector == 8) fetch_z(to, 0);
+    constexpr int kFetched = kVector == 8 ? kZAhead / kBlocks * kPiece : 0;
+#pragma unroll 1
+    for (int i = kBlocks * kFetched + thread(); i < kBlocks * kColumns; i += kWarpgroup) {
+      const Location location = locate(to, i % kBlocks, 0, i / kBlocks);
+      if (location.valid) prefetch_to_l2(epilogue_.z() + location.z);
+    }
+  }
+
+  // The packed route backwards, so that the result is rounded only once. Each warp reads only the
+  // bytes that its stmatrix will write, so no barrier need follow.
   template <class Destination>
   KILN_INLINE void add_z(AccTile& acc, const Destination& to) const {
-    sync();
-    fetch_z(to, 0);
+    if constexpr (!Layer::kEpilogue.residual) {
+      sync();
+      fetch_z(to, 0);
+    }
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      wait_copies<0>();
-      sync();
-      if (i + 1 < kPieces) fetch_z(to, i + 1);
+      if (i % kZAhead == 0) {
+        wait_copies<0>();
+        sync();
+      }
       const int first = i / kBlocks * kPiece;
 #pragma unroll
       for (int column = 0; column < kPiece; column += 16) {
         if (first + column >= kColumns) continue;
         const Vector<u32, 4> pairs =
-            load_matrices<true>(staging(i % 2) + fragment_offset(thread(), column));
+            load_matrices<true>(staging(i % kZAhead) + fragment_offset(thread(), column));
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           const int at = (first + column) / 2 + j;
@@ -167,19 +241,27 @@ class TileStore {
           value = epilogue_.add_z(value, widen_half_of<Out>(pairs[j / 2], j % 2));
         }
       }
+      if ((i + 1) % kZAhead == 0 && i + 1 < kPieces) {
+        sync();
+        fetch_z(to, i + 1);
+      }
     }
-    sync();
   }
 
+  // Of as many pieces from `first` on as there are buffers.
   template <class Destination>
-  KILN_INLINE void fetch_z(const Destination& to, int piece) const {
-    const int first = piece / kBlocks * kPiece;
+  KILN_INLINE void fetch_z(const Destination& to, int first) const {
 #pragma unroll 1
-    for (int column = 0; column < smaller(+kPiece, kColumns - first); column += 16) {
-      const Location location =
-          locate(to, piece % kBlocks, thread() % 8 * 8, first + column + thread() / 8);
-      if (location.valid)
-        copy_async<16>(staging(piece % 2) + line_offset(column), epilogue_.z() + location.z, true);
+    for (u32 piece = first; piece < smaller(first + kZAhead, +kPieces); ++piece) {
+#pragma unroll(Layer::kEpilogue.residual ? 4 : 1)
+      for (int column = 0; column < kPiece; column += 16) {
+        const Location location = locate(to, piece % kBlocks, thread() % 8 * 8,
+                                         piece / kBlocks * kPiece + column + thread() / 8);
+        if (location.valid) {
+          copy_async<16>(staging(piece - first) + line_offset(column), epilogue_.z() + location.z,
+                         true);
+        }
+      }
     }
     commit_copies();
   }
@@ -196,16 +278,23 @@ class TileStore {
           acc[first / 2 + i];
     }
     sync();
-    const int row = thread() % kThreadsPerColumn * kVector;
-#pragma unroll(Layer::kEpilogue.raw ? 4 : 1)
-    for (int pass = 0; pass < smaller(+kPiece, kColumns - first); pass += kColumnsPerPass) {
-      const int column = pass + thread() / kThreadsPerColumn;
+    const auto finish = [&](int row, int column) {
       const auto values = *reinterpret_cast<const Vector<float, kVector>*>(&piece[column][row]);
       const Location location = locate(to, block, row, first + column);
       if (location.valid) epilogue_.finish(values, location);
+    };
+    if constexpr (kAlongPixels) {
+#pragma unroll(Layer::kEpilogue.activation <= Activation::kLeakyRelu ? 4 : 1)
+      for (int pass = 0; pass < kBlockRows; pass += kWarpgroup / kPiece)
+        finish(pass + thread() / kPiece, thread() % kPiece);
+    } else {
+#pragma unroll(Layer::kEpilogue.raw ? 4 : 1)
+      for (int pass = 0; pass < smaller(+kPiece, kColumns - first); pass += kColumnsPerPass)
+        finish(thread() % kThreadsPerColumn * kVector, pass + thread() / kThreadsPerColumn);
     }
   }
 
+  const device::Params& params_;
   Epilogue<Layer> epilogue_;
   i64 out_stride_;
   i64 z_stride_;
@@ -214,6 +303,7 @@ class TileStore {
   int buffer_ = 0;
   u32 thread_ = threadIdx.x;
   Terms terms_[kBlocks][2];
+  Slot slot_;
 };
 
 }  // namespace kiln::device::hopper

@@ -15,8 +15,10 @@ struct Config {
   int patch_height = 10;
   int patches = 2;
   bool keeps_filter = false;  // it has a stage for every step, and is loaded once
+  // Tiles run through the depths before they move down, so that the L2 still has the planes' rows.
+  bool in_bands = false;
   KILN_FIELDS(tiling, chunk_bytes, filter_transposed, width, height, patch_width, patch_height,
-              patches, keeps_filter);
+              patches, keeps_filter, in_bands);
 
   // Columns normally run on through the halo, whose share of them is thrown away. A tile 8 wide
   // wastes none, because wgmma takes any distance between groups of 8 columns.
@@ -36,6 +38,22 @@ KILN_CONSTEXPR int tiles_on(const Shape& shape, const Config& config, int axis) 
   const int side = axis == 0 ? config.width : axis == 1 ? config.height : 1;
   return ceil_div(static_cast<int>(shape.dest_size(axis)), side);
 }
+
+// The taps in depth that meet the source rather than its padding, for one plane of outputs. There
+// is always one, so that the tile is computed.
+struct DepthTaps {
+  int begin;
+  int end;
+
+  KILN_CONSTEXPR DepthTaps(const Shape& shape, const Walk& walk, const Phase& phase, int plane) {
+    const int size = static_cast<int>(shape.source_size(2));
+    const int step = larger(walk.offset_step, -walk.offset_step);
+    const int first = plane + walk.lower + phase.offset;
+    const int from = walk.offset_step > 0 ? first : size - 1 - first;
+    begin = smaller(ceil_div(larger(-from, 0), step), phase.taps - 1);
+    end = larger(smaller(ceil_div(larger(size - from, 0), step), phase.taps), begin + 1);
+  }
+};
 
 KILN_CONSTEXPR hopper::TileCounts count_tiles(const Shape& shape, const Config& config) {
   return {ceil_div(shape.dest_channels(), config.tiling.rows()),

@@ -4,6 +4,7 @@
 
 #include "conv/cost/finalists.h"
 #include "conv/gemm_tma/cost.h"
+#include "conv/gemm_tma/moment_slots.h"
 #include "conv/gemm_tma/sm90_halo/config.h"
 #include "conv/launch/tensor_maps.h"
 
@@ -133,25 +134,51 @@ bool fit(Config& config, const Request& request) {
   return (fits_with(3) && tiling.stages >= kDeep) || fits_with(2);
 }
 
+// Of the filter's planes, for each plane of outputs.
+double mean_depth_taps(const device::Shape& shape) {
+  const device::Walk walk = device::walk_of(shape, 2);
+  const device::Phase phase = device::phase_of(shape, walk, 2, 0);
+  const auto planes = static_cast<int>(shape.dest_size(2));
+  const int stride = ceil_div(planes, 64);
+  double taps = 0;
+  for (int plane = stride / 2; plane < planes; plane += stride) {
+    const device::halo::DepthTaps own(shape, walk, phase, plane);
+    taps += own.end - own.begin;
+  }
+  return taps / ceil_div(planes - stride / 2, stride);
+}
+
+// Whole planes share the work out more evenly, so bands are for those that outgrow the L2.
+bool goes_in_bands(const Request& request) {
+  constexpr i64 kMostPlaneBytes = 8 << 20;
+  const device::Shape& shape = request.shape;
+  return shape.axes[2].filter > 1 && shape.source_size(0) * shape.source_size(1) *
+                                             shape.source_channels() * request.element_bytes() >
+                                         kMostPlaneBytes;
+}
+
 std::optional<Steps> build(Config config, const Request& original) {
   if (!fit(config, original)) return std::nullopt;
+  const auto tiles = count_tiles(original.shape, config);
+  const hopper::MomentSlots slots(original, config.tiling, tiles);
   Steps steps;
   const FilterRoute filter(original);
-  const Request request = filter.prepare(original, steps);
+  const Request request = filter.prepare(slots.rest(), steps);
   const hopper::Maps maps{
       *request.w, filter.map(request, config.chunk_bytes),
       request.shape.transposed() ? *request.y : *request.x,
       hopper::patch_map(request, config.chunk_bytes, config.patch_width, config.patch_height)};
   config.filter_transposed = filter.transposed;
-  steps.push_back(hopper::make_step(
-      {"halo", "conv/gemm_tma/sm90_halo/kernel.cuh", initialiser(config)}, request, config.tiling,
-      count_tiles(request.shape, config), maps, {.extents = request.shape.extents}));
-  return steps;
+  steps.push_back(
+      hopper::make_step({"halo", "conv/gemm_tma/sm90_halo/kernel.cuh", initialiser(config)},
+                        request, config.tiling, tiles, maps, {.extents = request.shape.extents}));
+  return slots.finish(std::move(steps));
 }
 
 std::vector<Variant> variants(const Request& request) {
   const device::Shape& shape = request.shape;
   const std::vector<Config> shapes = tile_shapes(request);
+  const double unskipped = mean_depth_taps(shape) / shape.axes[2].filter;
   Finalists<Config> finalists;
   for (const Tiling& arrangement : hopper::arrangements(
            request, ceil_div(shape.dest_channels(), device::hopper::kBlockRows), 2)) {
@@ -160,19 +187,22 @@ std::vector<Variant> variants(const Request& request) {
       config.tiling = arrangement;
       config.tiling.columns = config.columns();
       config.tiling.run = ceil_div<int>(arrangement.run, plane_taps(shape));
+      config.in_bands = goes_in_bands(request);
       const auto tiles = count_tiles(shape, config);
       const int patches = count_patches(request, config);
       if (!hopper::is_viable(config.tiling, tiles, patches) || !fit(config, request)) continue;
       const hopper::Work work{
           .tiles = tiles,
           .steps = 1.0 * round_up(patches, arrangement.split) * plane_taps(shape),
+          .share_of_steps = config.keeps_filter ? 1 : unskipped,
           .depth = config.chunk_bytes / 32,
           .row_bytes = 1.0 * config.stage_bytes() /
                        (config.keeps_filter ? static_cast<double>(hopper::rounds(
                                                   config.tiling, tiles, request.device))
                                             : 1),
           .column_bytes = 1.0 * config.patch_width * config.patch_height * config.chunk_bytes /
-                          plane_taps(shape)};
+                          plane_taps(shape),
+          .steps_per_load = plane_taps(shape)};
       finalists.offer(hopper::estimate(request, config.tiling, work), config);
     }
     finalists.end_arrangement();
@@ -181,9 +211,11 @@ std::vector<Variant> variants(const Request& request) {
   const FilterRoute filter(request);
   std::vector<Variant> all;
   for (const auto& [cost, config] : finalists.take()) {
-    all.push_back(
-        {fmt::format("{}/patch{}x{}", hopper::name_of(config.tiling), config.height, config.width),
-         cost + filter.cost, filter.workspace, std::bind_front(build, config)});
+    hopper::MomentSlots(request, config.tiling, count_tiles(shape, config))
+        .offer({fmt::format("{}/patch{}x{}", hopper::name_of(config.tiling), config.height,
+                            config.width),
+                cost + filter.cost, filter.workspace, std::bind_front(build, config)},
+               all);
   }
   return all;
 }
@@ -194,6 +226,7 @@ extern const Algorithm kHalo{.name = "halo",
                              .serves = Serves::kBoth,
                              .uses_tensor_cores = true,
                              .promotes = true,
+                             .fuses = {.channel_norm = true, .statistics = true},
                              .refusal = refusal,
                              .variants = variants};
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "conv/gemm_tma/sm90_halo/config.h"
+#include "device/load/sm90_stage_transform.cuh"
 #include "device/load/sm90_tma_filter.cuh"
-#include "device/load/sm90_tma_prologue.cuh"
 #include "device/pipeline/sm90_tma_gemm.cuh"
 
 // The forward pass and the data gradient at stride 1. A patch of the source is loaded once, with
@@ -25,7 +25,8 @@ class Operands {
   static constexpr int kColumnPitch = kConfig.column_pitch();
   static constexpr OperandLayout kPatchLayout{
       false, kPixelBytes, (kConfig.width == 8 ? kConfig.patch_width : 8) * kPixelBytes, 16};
-  using Patches = Ring<kConfig.patches, kPatchBytes>;
+  static constexpr bool kSkipsPadding = kPhase[2].taps > 1 && !kConfig.keeps_filter;
+  using Patches = Ring<kConfig.patches, kPatchBytes, 1, false, kTiling.transformers>;
   using Filters = Ring<kTiling.stages, Filter::kBytes, kTiling.pair(), kConfig.keeps_filter>;
   static_assert(kWalks.phases() == 1 && kTiling.columns == kConfig.columns());
   static_assert(16 * (1 + kTiling.second_stages) + Patches::kBarrierBytes +
@@ -34,7 +35,7 @@ class Operands {
   static_assert(kTiling.multicast != Multicast::kColumns);
 
  public:
-  static constexpr bool kMayBeEmpty = false;
+  static constexpr bool kMayBeEmpty = kSkipsPadding && kTiling.split > 1;
   static constexpr int kProducers = 2;
 
   struct Destination {
@@ -56,7 +57,7 @@ class Operands {
       const int w = index % kColumnPitch, h = index / kColumnPitch;
       return {out_corner + (w * out.spatial[0] + h * out.spatial[1]),
               z_corner + (w * z.spatial[0] + h * z.spatial[1]),
-              bool((w < width) & (h < height) & exists), corner.outer};
+              bool((w < width) & (h < height) & exists)};
     }
   };
 
@@ -75,9 +76,16 @@ class Operands {
     return count_tiles(shape_, config);
   }
   // A step is a patch: a chunk of channels at one depth.
-  KILN_INLINE Range steps(int) const { return {0, shape_.axes[2].filter * Filter::kChunks}; }
+  KILN_INLINE Range steps(const Tile& tile) const {
+    if constexpr (!kSkipsPadding) return {0, shape_.axes[2].filter * Filter::kChunks};
+    // Two CTAs that share the filter take the same steps.
+    const DepthTaps own = depth_taps(tile.column),
+                    other = depth_taps(tile.column ^ (kTiling.pair() - 1));
+    return {smaller(own.begin, other.begin) * Filter::kChunks,
+            larger(own.end, other.end) * Filter::kChunks};
+  }
   KILN_INLINE Destination destination(const Tile& tile, const Shape& last) const {
-    return {last, tile.row, corner(tile)};
+    return {last, tile.row, corner(tile.column)};
   }
 
   // Patches and filters have a warp each, so that neither waits for room for the other.
@@ -97,6 +105,29 @@ class Operands {
     if (producer == 1) filters_.drain();
   }
 
+  KILN_INLINE void transform(const Tile& tile, u32 thread) {
+#pragma unroll 1
+    for (u32 step = tile.steps.begin; step < tile.steps.end; ++step, patches_.advance()) {
+      const Point<int> patch = patch_corner(tile, step / Filter::kChunks);
+      const auto is_inside = [&](int axis, u32 at) {
+        return axis >= Layer::kShape.rank ||
+               patch.at[axis] + at < static_cast<u32>(shape_.source_size(axis));
+      };
+      const StageTransform<Layer> transform(params_.common,
+                                            smaller<int>(patch.outer, shape_.extents.batch - 1),
+                                            step % Filter::kChunks * Filter::kChunk, thread);
+      patches_.wait_until_full();
+      if (is_inside(2, 0)) {
+        transform(patches_.buffer(), {0, kConfig.patch_width * kConfig.patch_height}, [&](u32 row) {
+          if constexpr (kConfig.patch_height == 1) return bool(is_inside(0, row) & is_inside(1, 0));
+          return bool(is_inside(0, row % kConfig.patch_width) &
+                      is_inside(1, row / kConfig.patch_width));
+        });
+      }
+      patches_.hand_on();
+    }
+  }
+
   template <class AccTile, class Issued>
   KILN_INLINE void multiply(AccTile& acc, const Tile& tile, int first_block, Issued issued) {
     constexpr Walks walks = kWalks;
@@ -105,7 +136,6 @@ class Operands {
 #pragma unroll 1
     for (int step = 0; step < tile.steps.size(); ++step, patches_.advance()) {
       patches_.wait();
-      transform_patch(tile, tile.steps.begin + step);
 #pragma unroll 1
       for (int tap = 0; tap < kPlaneTaps; ++tap, filters_.advance()) {
         const int w = phase[0].offset + tap % phase[0].taps * walks[0].offset_step;
@@ -134,19 +164,28 @@ class Operands {
   }
 
  private:
-  KILN_INLINE Point<int> corner(const Tile& tile) const {
+  KILN_INLINE Point<int> corner(int column) const {
     constexpr Config config = kConfig;
-    Point<int> point = unflatten(tile.column, tiles_on(shape_, config, 0),
-                                 tiles_on(shape_, config, 1), tiles_on(shape_, config, 2));
+    constexpr int kSecond = config.in_bands ? 2 : 1;
+    Point<int> point =
+        unflatten(column, tiles_on(shape_, config, 0), tiles_on(shape_, config, kSecond),
+                  tiles_on(shape_, config, 3 - kSecond));
+    if constexpr (config.in_bands) point = {point.outer, {point.at[0], point.at[2], point.at[1]}};
     point.at[0] *= config.width;
     point.at[1] *= config.height;
     return point;
   }
 
+  KILN_INLINE DepthTaps depth_taps(int column) const {
+    constexpr Walk walk = kWalks[2];
+    constexpr Phase phase = kPhase[2];
+    return {shape_, walk, phase, corner(column).at[2]};
+  }
+
   KILN_INLINE Point<int> patch_corner(const Tile& tile, int depth) const {
     constexpr Walks walks = kWalks;
     constexpr Phases phase = kPhase;
-    Point<int> point = corner(tile);
+    Point<int> point = corner(tile.column);
     point.at[0] += walks[0].lower;
     point.at[1] += walks[1].lower;
     point.at[2] += walks[2].lower + phase[2].offset + depth * walks[2].offset_step;
@@ -159,17 +198,6 @@ class Operands {
     load_patch<Layer::kShape.rank, false>(patches_.buffer(), params_.column_map, patches_.full(),
                                           channel, point);
     patches_.advance();
-  }
-
-  KILN_INLINE void transform_patch(const Tile& tile, u32 step) const {
-    const auto origin_of = [&](int row, int channel) {
-      Point<int> pixel = patch_corner(tile, step / Filter::kChunks);
-      pixel.at[0] += row % kConfig.patch_width;
-      pixel.at[1] += row / kConfig.patch_width;
-      return origin_in_source(shape_, pixel, step % Filter::kChunks * Filter::kChunk + channel);
-    };
-    apply_prologue<Layer, kPixelBytes>(params_.common, patches_.buffer(),
-                                       kConfig.patch_width * kConfig.patch_height, origin_of);
   }
 
   // At stride 1 the taps are walked in storage order, or exactly against it.

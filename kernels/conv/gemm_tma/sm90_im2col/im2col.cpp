@@ -2,6 +2,7 @@
 
 #include "conv/cost/finalists.h"
 #include "conv/gemm_tma/cost.h"
+#include "conv/gemm_tma/moment_slots.h"
 #include "conv/gemm_tma/sm90_im2col/config.h"
 #include "conv/launch/tensor_maps.h"
 #include "conv/problem/layout.h"
@@ -34,7 +35,7 @@ i64 count_steps(const Request& request, int chunk_bytes) {
 // Completes a config that has its arrangement, columns and chunk.
 bool fit(Config& config, const Request& request) {
   Tiling& tiling = config.tiling;
-  const auto tiles = device::im2col::count_tiles(request.shape, tiling);
+  const auto tiles = count_tiles(request.shape, config);
   const i64 steps = ceil_div<i64>(count_steps(request, config.chunk_bytes), tiling.split);
   return hopper::fit(tiling, request, config.stage_bytes(), 0,
                      steps * hopper::rounds(tiling, tiles, request.device));
@@ -42,9 +43,11 @@ bool fit(Config& config, const Request& request) {
 
 std::optional<Steps> build(Config config, const Request& original) {
   if (!fit(config, original)) return std::nullopt;
+  const auto tiles = count_tiles(original.shape, config);
+  const hopper::MomentSlots slots(original, config.tiling, tiles);
   Steps steps;
   const FilterRoute filter(original);
-  const Request request = filter.prepare(original, steps);
+  const Request request = filter.prepare(slots.rest(), steps);
   const device::Shape& shape = request.shape;
   const Tiling& tiling = config.tiling;
   const WindowStream source = WindowStream::of_source(request);
@@ -56,10 +59,10 @@ std::optional<Steps> build(Config config, const Request& original) {
   config.filter_transposed = filter.transposed;
   config.flat_source = source.is_flat();
   config.flat_dest = has_flat_dest(request.last());
-  steps.push_back(hopper::make_step(
-      {"im2col", "conv/gemm_tma/sm90_im2col/kernel.cuh", initialiser(config)}, request, tiling,
-      device::im2col::count_tiles(shape, tiling), maps, {.extents = shape.extents}));
-  return steps;
+  steps.push_back(
+      hopper::make_step({"im2col", "conv/gemm_tma/sm90_im2col/kernel.cuh", initialiser(config)},
+                        request, tiling, tiles, maps, {.extents = shape.extents}));
+  return slots.finish(std::move(steps));
 }
 
 std::vector<Variant> variants(const Request& request) {
@@ -68,14 +71,16 @@ std::vector<Variant> variants(const Request& request) {
   const i64 phases = count_phases(shape);
   const i64 steps = count_steps(request, chunk_bytes);
   const int grain = request.runtime_shapes ? 64 : 8;
-  const i64 widest = std::min<i64>(256, round_up<i64>(device::positions_of(shape), grain));
+  const bool by_image = request.statistics && request.statistics->config.per_image;
+  const i64 run = by_image ? device::im2col::image_positions(shape) : device::positions_of(shape);
+  const i64 widest = std::min<i64>(256, round_up<i64>(run, grain));
 
   Finalists<Config> finalists;
   for (Tiling tiling : hopper::arrangements(
            request, ceil_div(shape.dest_channels(), device::hopper::kBlockRows), 1)) {
     for (tiling.columns = grain; tiling.columns <= widest; tiling.columns += grain) {
-      Config config{.tiling = tiling, .chunk_bytes = chunk_bytes};
-      const auto tiles = device::im2col::count_tiles(shape, tiling);
+      Config config{.tiling = tiling, .chunk_bytes = chunk_bytes, .by_image = by_image};
+      const auto tiles = count_tiles(shape, config);
       if (!hopper::is_viable(tiling, tiles, std::max<i64>(steps / phases, 1)) ||
           !fit(config, request))
         continue;
@@ -91,9 +96,11 @@ std::vector<Variant> variants(const Request& request) {
 
   const FilterRoute filter(request);
   std::vector<Variant> all;
-  for (const auto& entry : finalists.take()) {
-    all.push_back({hopper::name_of(entry.config.tiling), entry.cost + filter.cost, filter.workspace,
-                   std::bind_front(build, entry.config)});
+  for (const auto& [cost, config] : finalists.take()) {
+    hopper::MomentSlots(request, config.tiling, count_tiles(shape, config))
+        .offer({hopper::name_of(config.tiling), cost + filter.cost, filter.workspace,
+                std::bind_front(build, config)},
+               all);
   }
   return all;
 }
@@ -104,6 +111,7 @@ extern const Algorithm kIm2col{.name = "im2col",
                                .serves = Serves::kBoth,
                                .uses_tensor_cores = true,
                                .promotes = true,
+                               .fuses = {.channel_norm = true, .statistics = true},
                                .refusal = refusal,
                                .variants = variants};
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "conv/gemm_tma/sm90_im2col/config.h"
+#include "device/load/sm90_stage_transform.cuh"
 #include "device/load/sm90_tma_filter.cuh"
-#include "device/load/sm90_tma_prologue.cuh"
 #include "device/pipeline/sm90_tma_gemm.cuh"
 
 // Implicit GEMM for the forward pass and the data gradient, with any filter and stride. Each step
@@ -18,7 +18,8 @@ class Operands {
   static constexpr Tiling kTiling = kConfig.tiling;
   static constexpr Walks kWalks{Layer::kShape};
   static constexpr int kPixelBytes = kTiling.columns * kConfig.chunk_bytes;
-  using Stages = Ring<kTiling.stages, kConfig.stage_bytes(), kTiling.pair()>;
+  using Stages =
+      Ring<kTiling.stages, kConfig.stage_bytes(), kTiling.pair(), false, kTiling.transformers>;
 
  public:
   static constexpr bool kMayBeEmpty = kWalks.phases() > 1;
@@ -29,8 +30,7 @@ class Operands {
     const Shape& shape;
     Tile tile;
     Phases phases;
-    int positions = positions_of(shape);
-    int pixels = shape.dest_size(0) * shape.dest_size(1) * shape.dest_size(2);
+    Range pixels = operands.pixels(tile);
     int channels = shape.dest_channels();
     i64 out_pitch = shape.dest_strides().spatial[0], z_pitch = shape.extents.z_strides.spatial[0];
 
@@ -39,11 +39,11 @@ class Operands {
     }
 
     KILN_INLINE Location column(int index) const {
-      const int pixel = tile.column * kTiling.columns + index;
+      const int pixel = pixels.begin + index;
       if constexpr (kConfig.flat_dest) {
-        return {pixel * out_pitch, pixel * z_pitch, pixel < positions, pixel / pixels};
+        return {pixel * out_pitch, pixel * z_pitch, pixel < pixels.end};
       } else {
-        return locate_in_phase<kWalks>(shape, phases, operands.position(pixel), pixel < positions);
+        return locate_in_phase<kWalks>(shape, phases, operands.position(pixel), pixel < pixels.end);
       }
     }
   };
@@ -53,10 +53,12 @@ class Operands {
 
   KILN_INLINE void init(int consumer_warps) const { ring_.init(consumer_warps); }
   KILN_INLINE TileCounts counts() const {
-    constexpr Tiling tiling = kTiling;
-    return count_tiles(shape_, tiling);
+    constexpr Config config = kConfig;
+    return count_tiles(shape_, config);
   }
-  KILN_INLINE Range steps(int layer) const { return {0, phases(layer).taps() * Filter::kChunks}; }
+  KILN_INLINE Range steps(const Tile& tile) const {
+    return {0, phases(tile.layer).taps() * Filter::kChunks};
+  }
   KILN_INLINE Destination destination(const Tile& tile, const Shape& last) const {
     return {*this, last, tile, phases(tile.layer)};
   }
@@ -65,7 +67,7 @@ class Operands {
     constexpr Walks walks = kWalks;
     constexpr bool kShared = kTiling.multicast == Multicast::kColumns;
     const int share = kShared ? blockIdx.x % 2 * (kTiling.columns / 2) : 0;
-    const int pixel = tile.column * kTiling.columns + share;
+    const int pixel = pixels(tile).begin + share;
     Point<int> corner = position(pixel);
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -100,10 +102,33 @@ class Operands {
   }
   KILN_INLINE void drain(int) { ring_.drain(); }
 
+  KILN_INLINE void transform(const Tile& tile, u32 thread) {
+    constexpr bool kPerImage = Layer::kPrologue.per_image;
+    const int first = pixels(tile).begin;
+    const int end = smaller(first + kTiling.columns, pixels(tile).end);
+    const u32 each = kPerImage ? image_positions(shape_) : positions_of(shape_);
+    const Range images = kPerImage ? Range(first / each, ceil_div<u32>(end, each)) : Range{0, 1};
+    StageTransform<Layer>::prefetch(params_.common, images, thread);
+#pragma unroll 1
+    for (u32 step = tile.steps.begin; step < tile.steps.end; ++step, ring_.advance()) {
+      ring_.wait_until_full();
+#pragma unroll 1
+      for (int image = images.begin; image < images.end; ++image) {
+        const StageTransform<Layer> transform(params_.common, image,
+                                              step % Filter::kChunks * Filter::kChunk, thread);
+        const Range rows{larger<int>(image * each, first) - first,
+                         smaller<int>((image + 1) * each, end) - first};
+        transform(ring_.buffer() + Filter::kBytes, rows, [&](int row) {
+          return kConfig.flat_source || meets_source(tile, step, first + row);
+        });
+      }
+      ring_.hand_on();
+    }
+  }
+
   template <class AccTile, class Issued>
   KILN_INLINE void multiply(AccTile& acc, const Tile& tile, int first_block, Issued issued) {
     const auto start = [&](u32 stage, int step) {
-      transform_pixels(stage + Filter::kBytes, tile, tile.steps.begin + step);
       wgmma_issue<typename Layer::In, Filter::kLayout,
                   OperandLayout::along_rows(kConfig.chunk_bytes), kConfig.chunk_bytes / 32>(
           acc, stage + first_block * Filter::kBlockBytes, stage + Filter::kBytes, step > 0);
@@ -122,21 +147,30 @@ class Operands {
                      positions_on(shape_, 2));
   }
 
-  KILN_INLINE void transform_pixels(u32 pixels, const Tile& tile, u32 step) const {
-    const auto origin_of = [&](int column, int channel) {
-      constexpr Walks walks = kWalks;
-      const Phases phase = phases(tile.layer);
-      const Point<int> tap =
-          unflatten<int>(step / Filter::kChunks, phase[0].taps, phase[1].taps, phase[2].taps);
-      Point<int> pixel = position(tile.column * kTiling.columns + column);
+  // From the tile's first on, as far as a tile may reach. A pair's second tile may have none.
+  KILN_INLINE Range pixels(const Tile& tile) const {
+    const int all = positions_of(shape_);
+    if constexpr (!kConfig.by_image) return {tile.column * kTiling.columns, all};
+    const u32 each = image_positions(shape_), tiles = ceil_div<u32>(each, +kTiling.columns);
+    const u32 start = tile.column / tiles * each;
+    return Range(start + tile.column % tiles * kTiling.columns, smaller<u32>(start + each, all));
+  }
+
+  // Whether a step's tap of that position isn't padding.
+  KILN_INLINE bool meets_source(const Tile& tile, u32 step, int pixel) const {
+    constexpr Walks walks = kWalks;
+    const Phases phase = phases(tile.layer);
+    const Point<int> tap =
+        unflatten<int>(step / Filter::kChunks, phase[0].taps, phase[1].taps, phase[2].taps);
+    const Point<int> point = position(pixel);
+    bool inside = true;
 #pragma unroll
-      for (int axis = 0; axis < kAxes; ++axis) {
-        pixel.at[axis] = walks[axis].lower + pixel.at[axis] * walks[axis].stride +
-                         phase[axis].offset + tap.at[axis] * walks[axis].offset_step;
-      }
-      return origin_in_source(shape_, pixel, step % Filter::kChunks * Filter::kChunk + channel);
-    };
-    apply_prologue<Layer, kConfig.chunk_bytes>(params_.common, pixels, kTiling.columns, origin_of);
+    for (int axis = 0; axis < Layer::kShape.rank; ++axis) {
+      const u32 at = walks[axis].lower + point.at[axis] * walks[axis].stride + phase[axis].offset +
+                     tap.at[axis] * walks[axis].offset_step;
+      inside &= at < static_cast<u32>(shape_.source_size(axis));
+    }
+    return inside;
   }
 
   const hopper::Params& params_;

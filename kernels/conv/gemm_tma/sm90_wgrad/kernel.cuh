@@ -59,9 +59,9 @@ class Operands {
     constexpr Tiling tiling = kTiling;
     return count_tiles(shape_, tiling, params_.common.slices);
   }
-  KILN_INLINE Range steps(int layer) const {
+  KILN_INLINE Range steps(const Tile& tile) const {
     return Range{0, count_steps(shape_, kConfig.channels_first, kElementBytes)}.part(
-        slice(layer), params_.common.slices);
+        slice(tile.layer), params_.common.slices);
   }
   KILN_INLINE Destination destination(const Tile& tile, const Shape&) const {
     return {*this, tile};
