@@ -71,6 +71,24 @@ TEST(ConvSuite, ANanAtTheEdgeStaysInItsSums) {
   run_suite(cases);
 }
 
+// The last section along each axis is short here, and must read nothing in place of its other taps.
+TEST(ConvSuite, SectionsOfADepthwiseFilterAddUpToItsWindow) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(
+           "n, c, k, input,   filter,  stride, pad, groups, flip, dtype, layout, passes\n"
+           "1, 2, 2, 36x144,  35x131,  1,      0,   2, 0, f32, channels_first, fwd+wgrad\n"
+           "1, 2, 4, 3x2x150, 3x1x133, 1x1x3,  1,   2, 1, f16, channels_last,  fwd+dgrad\n",
+           "sections")) {
+    cases.push_back({.name = row.name + "-" + row.pass,
+                     .call = {row.problem},
+                     .seed = cases.size(),
+                     .edit = spoil_edges,
+                     .algorithm = "depthwise",
+                     .trait = "taps"});
+  }
+  run_suite(cases);
+}
+
 // A value of a signal, from its image, its place along the line from 0 to 1, and white noise.
 struct Signal {
   std::string_view name;

@@ -265,12 +265,22 @@ TEST(Selection, DepthwiseAndBandedSayWhatTheyDoNotTake) {
   };
   EXPECT_EQ(why(layer(9), "depthwise", true), "");
   EXPECT_THAT(why(Layer{}, "depthwise"), HasSubstr("one input channel in each group, not 128"));
-  EXPECT_THAT(why(line(2048), "depthwise"), HasSubstr("takes filter"));
-  EXPECT_THAT(why(line(129), "depthwise"), HasSubstr("up to 128 wide, not 129"));
   EXPECT_EQ(why(layer(9), "banded"), "");
   EXPECT_THAT(why(layer(9), "banded", true), HasSubstr("contain_nan"));
   EXPECT_THAT(why(layer(9, 2), "banded"), HasSubstr("stride 1, not 2"));
   EXPECT_THAT(why(layer(3), "banded"), HasSubstr("5 to 64 wide, not 3"));
+}
+
+TEST(Selection, NoDepthwiseFilterIsTooLarge) {
+  for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
+    for (const Layout layout : {Layout::kChannelsFirst, Layout::kChannelsLast}) {
+      for (const auto& [taps, stride] : {std::pair{127, 1}, {129, 1}, {201, 2}, {1501, 1}}) {
+        EXPECT_EQ(best(depthwise_layer(pass, layout, {2, 6, 400, 300}, taps, stride), "h100"),
+                  "depthwise")
+            << to_string(pass) << ", " << taps;
+      }
+    }
+  }
 }
 
 TEST(Selection, LargeDepthwiseFiltersAreCheaperAsBands) {

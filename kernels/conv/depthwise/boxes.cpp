@@ -47,6 +47,15 @@ Work Work::operator+(const Work& other) const {
           round_trips + other.round_trips};
 }
 
+Work Work::operator+(const FusionWork& other) const {
+  return *this + Work{other.instructions, other.wavefronts};
+}
+
+Work Work::operator*(double times) const {
+  return {times * instructions, times * wavefronts, times * tensor_clocks,
+          times * l2_bytes,     times * pieces,     times * round_trips};
+}
+
 Access source_access(const Request& request) {
   const Shape& shape = request.shape;
   return access_of(request, shape.source_strides(), shape.groups * shape.source_channels(),
@@ -77,6 +86,7 @@ Box source_box(const Request& request, Tiling& tiling, Access access) {
     const auto reach = tiling.reach(shape, 0);
     const bool alone = tiling.size[0] >= shape.dest_size(0);
     box.vector = std::gcd(access.vector, alone ? 0 : reach.advance(tiling.size[0]));
+    box.vector = std::gcd(box.vector, tiling.section_pitch(shape, 0));
     tiling.lead = reach.first & (box.vector - 1);
     box.size[0] = round_up(tiling.lead + box.size[0], box.vector);
   }
@@ -143,6 +153,10 @@ Work store_work(const Box& box, int threads, int element_bytes) {
   const int reads = box.pitch[box.along] == 1 ? ceil_div(box.vector, 4) : box.vector;
   return touch_work(box, element_bytes, requests) +
          Work{threads + (2 + reads + 0.5 * box.vector) * requests, box.vector * requests};
+}
+
+Work source_work(const Request& request, const Box& box, int threads) {
+  return load_work(box, threads, request.element_bytes()) + prologue_work(request, box, threads);
 }
 
 bool loads_async(const Request& request, const Box& source, const Box& dest) {

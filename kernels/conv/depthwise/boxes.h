@@ -4,7 +4,7 @@
 #include <string>
 
 #include "conv/depthwise/config.h"
-#include "conv/problem/request.h"
+#include "conv/launch/box_fusion.h"
 
 // The host's half of device/load/box.cuh.
 namespace kiln::conv::depthwise {
@@ -26,6 +26,8 @@ struct Work {
   double round_trips = 0;  // to global memory, that threads wait for one after another
 
   Work operator+(const Work& other) const;
+  Work operator+(const FusionWork& other) const;
+  Work operator*(double times) const;
 };
 
 // Of x, or of dy in the data gradient.
@@ -50,6 +52,8 @@ Work load_work(const Box& box, int threads, int element_bytes);
 Work store_work(const Box& box, int threads, int element_bytes);
 // The part of either that touches the tensor, in `requests` instructions.
 Work touch_work(const Box& box, int element_bytes, double requests);
+// Of load_box() and await_source().
+Work source_work(const Request& request, const Box& box, int threads);
 // Whether cp.async brings all of a tile's inputs.
 bool loads_async(const Request& request, const Box& source, const Box& dest);
 // Moving a box is unrolled, which limits its size.

@@ -14,16 +14,23 @@ namespace {
 
 using device::Shape;
 
-// The tiles of one block of groups are dealt to `slices` CTAs.
+// The tiles of one block of groups, or in a filter gradient of each of its sections, are dealt to
+// `slices` CTAs.
 struct Grid {
   i64 blocks;
   i64 tiles;
   i64 slices;
 };
 
+// That have CTAs of their own.
+i64 count_sections(const Request& request, const Tiling& tiling) {
+  return request.is_fprop() ? 1 : tiling.sections(request.shape).product();
+}
+
 Grid grid_of(const Request& request, const Schedule& schedule) {
   const Index count = schedule.tiling.count(request.shape);
-  Grid grid{.blocks = count[kChannel], .tiles = count.with(kChannel, 1).product()};
+  Grid grid{.blocks = count[kChannel] * count_sections(request, schedule.tiling),
+            .tiles = count.with(kChannel, 1).product()};
   grid.slices = grid.tiles;
   if (!schedule.persistent) return grid;
   // One wave of CTAs, unless the blocks divide so badly among the SMs that more waves are shorter.
@@ -38,6 +45,11 @@ Grid grid_of(const Request& request, const Schedule& schedule) {
     least = std::min(least, length);
   }
   return grid;
+}
+
+MomentSlots slots_of(const Request& request, const Schedule& schedule) {
+  return {request, schedule.tiling.count(request.shape),
+          request.statistics ? grid_of(request, schedule).slices : 0};
 }
 
 // A short kernel gains less by an even spread than by leaving room for the next to start.
@@ -68,9 +80,12 @@ std::string refusal(const Request& request) {
   constexpr i64 kMostStep = 1 << 10;
   for (int axis = 0; axis < device::kAxes; ++axis) {
     const device::Axis& a = shape.axes[axis];
-    if (std::max({a.filter, a.stride, a.dilation}) > kMostStep)
-      return fmt::format("takes filter sizes, strides and dilations up to {}", kMostStep);
-    if (std::max(shape.extents.x[axis], shape.extents.y[axis] * a.stride) + a.pad > 1 << 29)
+    if (std::max(a.stride, a.dilation) > kMostStep)
+      return fmt::format("takes strides and dilations up to {}", kMostStep);
+    if (std::max(
+            {shape.extents.x[axis], shape.extents.y[axis] * a.stride, i64{a.filter} * a.dilation}) +
+            a.pad >
+        1 << 29)
       return "takes padded sizes up to 2^29";
   }
   return shape.extents.batch > 1 << 30 ? "takes batches up to 2^30" : "";
@@ -99,10 +114,11 @@ std::vector<Index> cut_evenly(const Index& count, const Index& most) {
 
 bool Schedule::fit(const Request& request, int registers) {
   constexpr int kMostResident = 12;
-  if (tiling.count(request.shape).product() >= i64{1} << 31) return false;
+  if (tiling.count(request.shape).product() >= (i64{1} << 31) / count_sections(request, tiling))
+    return false;
   tiling.resident = std::min(
       kMostResident, count_resident(request.device, tiling.threads, registers, shared_bytes));
-  return tiling.resident > 0;
+  return tiling.resident > 0 && slots_of(request, *this).fits();
 }
 
 std::string Schedule::name() const {
@@ -113,7 +129,8 @@ std::string Schedule::name() const {
 }
 
 std::size_t Schedule::workspace(const Request& request) const {
-  return request.is_fprop() ? 0 : SplitK(request, grid_of(request, *this).slices).workspace();
+  return request.is_fprop() ? slots_of(request, *this).workspace()
+                            : SplitK(request, grid_of(request, *this).slices).workspace();
 }
 
 // The constants are an H100's.
@@ -121,7 +138,8 @@ Cost Schedule::estimate(const Request& request, const Work& tile, const Work& on
   constexpr double kLatency = 1400, kL2BytesPerClock = 28;
   const double dram_rate = rates_of(request.device).dram_bytes_per_clock();
   Grid grid = grid_of(request, *this);
-  Cost reduction;
+  const MomentSlots slots = slots_of(request, *this);
+  Cost reduction = slots.cost();
   if (!request.is_fprop()) {
     const SplitK slices(request, grid.slices);
     grid.slices = slices.count();
@@ -136,8 +154,8 @@ Cost Schedule::estimate(const Request& request, const Work& tile, const Work& on
   // is what shared memory leaves.
   const double full = live * shared_bytes / static_cast<double>(request.device.shared_per_sm);
   const double crowding = is_async ? 0 : std::max(full - 0.7, 0.0);
-  const double memory =
-      request.bytes_moved() / dram_rate * (1 + 6 * tile.pieces / tile.l2_bytes + crowding);
+  const double memory = (request.bytes_moved() + static_cast<double>(slots.workspace())) /
+                        dram_rate * (1 + 6 * tile.pieces / tile.l2_bytes + crowding);
   const double l2 = per_sm * (tiles * tile.l2_bytes + once.l2_bytes) / kL2BytesPerClock;
   // Only whole sets of warps are sure to spread evenly over the schedulers.
   const double busy = per_sm *
@@ -164,9 +182,11 @@ Steps Schedule::steps(const Request& request, const KernelTemplate& kernel) cons
     return make_step(kernel, own, {.grid = {ctas}, .block = {tiling.threads}, .shared = shared},
                      params);
   };
-  if (request.is_fprop())
-    return {
-        step(request, {.extents = request.shape.extents, .slices = static_cast<int>(grid.slices)})};
+  if (request.is_fprop()) {
+    return slots_of(request, *this)
+        .finish(step(request,
+                     {.extents = request.shape.extents, .slices = static_cast<int>(grid.slices)}));
+  }
   const SplitK slices(request, grid.slices);
   return slices.finish(step(slices.request(), slices.params()));
 }

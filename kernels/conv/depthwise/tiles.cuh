@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/load/box_prologue.cuh"
 #include "device/load/direct_sum.cuh"
 #include "device/store/box.cuh"
 
@@ -22,6 +23,8 @@ KILN_INLINE Frame filter_frame(const Shape& shape) {
 // A CTA's tiles: of those that have its groups, every `params.slices`th. CTAs with neighbouring
 // groups are neighbours, so that in a channels-last tensor they read the same lines at one time.
 //
+// A filter gradient has CTAs for each section of the filter. An fprop goes through them in turn.
+//
 // Layer::kConfig has a `tiling` and the boxes `source` and `dest`. A stage takes stage_bytes(), and
 // holds the source's box, followed in a filter gradient by dy's.
 template <class Layer>
@@ -33,22 +36,34 @@ class Tiles {
   static constexpr int kStageBytes = kConfig.stage_bytes(Layer::kShape);
   static constexpr int kSourceBytes = kConfig.source.bytes(sizeof(In));
   static constexpr u32 kBlocks = ceil_div(+Layer::kShape.groups, kTiling.size[kChannel]);
+  static constexpr u32 kOwnSections = kFprop ? 1 : kTiling.sections(Layer::kShape).product();
   static_assert(Layer::kShape.c == 1 && kSame<Accumulator<In>, float>);
   static_assert(kTiling.threads % 32 == 0 && (kTiling.stages == 1 || kTiling.stages == 2));
 
  public:
   KILN_INLINE Tiles(const Params& params, const Shape& shape) : params_(params), shape_(shape) {}
 
-  static KILN_INLINE int slice() { return blockIdx.x / kBlocks; }
+  static KILN_INLINE int slice() { return blockIdx.x / (kBlocks * kOwnSections); }
   static KILN_INLINE int first_group() {
     constexpr int kGroups = kTiling.size[kChannel];
     return blockIdx.x % kBlocks * kGroups;
   }
+  // The place among the sections of the one with that number, and its first tap.
+  static KILN_INLINE Index section_at(u32 index) {
+    constexpr Index kSections = kTiling.sections(Layer::kShape);
+    return unravel(index, kSections, 0);
+  }
+  static KILN_INLINE Index first_tap(const Index& section) {
+    constexpr Index kSection = kTiling.section;
+    return section * kSection;
+  }
+  // The section that for_each() loads.
+  static KILN_INLINE Index own_section() { return section_at(blockIdx.x / kBlocks % kOwnSections); }
   static KILN_INLINE char* past_stages() { return shared_memory() + kTiling.stages * kStageBytes; }
   static KILN_INLINE const In* dy_of(const In* stage) { return stage + kSourceBytes / sizeof(In); }
 
-  // Calls prepare() while the first tile loads, and then use(stage, corner) for each. A barrier
-  // comes before every use, and none after the last.
+  // Calls prepare() while the first tile loads, and then use(stage, corner, tile) for each. A
+  // barrier comes before every use, and none after the last.
   template <class Prepare, class Use>
   KILN_INLINE void for_each(Prepare prepare, Use use) const {
     const u32 count = counts().product();
@@ -59,10 +74,9 @@ class Tiles {
 #pragma unroll 1
     for (int buffer = 0;; buffer = (buffer + 1) % kTiling.stages) {
       const u32 next = tile + params_.slices;
-      wait_copies<0>();
-      __syncthreads();
+      await(corner_of(tile), own_section(), buffer);
       if (kTiling.stages == 2 && next < count) load(next, 1 - buffer);
-      use(stage(buffer), corner_of(tile));
+      use(stage(buffer), corner_of(tile), tile);
       if (next >= count) break;
       if constexpr (kTiling.stages == 1) {
         __syncthreads();
@@ -70,6 +84,17 @@ class Tiles {
       }
       tile = next;
     }
+  }
+
+  // In the use of an fprop's only stage, replaces its sources with those of another section, and
+  // calls prepare() while they load.
+  template <class Prepare>
+  KILN_INLINE void turn_to(const Index& section, const Index& corner, Prepare prepare) const {
+    __syncthreads();
+    load_source(corner, section, 0);
+    commit_copies();
+    prepare();
+    await(corner, section, 0);
   }
 
   // Of a filter gradient. `place` is a tap and a channel of y.
@@ -122,17 +147,34 @@ class Tiles {
     return corner.with(kChannel, first_group() * shape_.dest_channels());
   }
 
-  KILN_INLINE void load(u32 tile, int buffer) const {
+  // The corner of the source's box.
+  KILN_INLINE Index in_source(const Index& corner, const Index& section) const {
     constexpr Reach kReach[] = {kTiling.reach(Layer::kShape, 0), kTiling.reach(Layer::kShape, 1),
                                 kTiling.reach(Layer::kShape, 2)};
-    const Index corner = corner_of(tile);
-    const Index source{kReach[0].first + kReach[0].advance(corner[0]) - kTiling.lead,
-                       kReach[1].first + kReach[1].advance(corner[1]),
-                       kReach[2].first + kReach[2].advance(corner[2]),
-                       first_group() * shape_.source_channels(), corner[kImage]};
+    constexpr Index kPitch{kTiling.section_pitch(Layer::kShape, 0),
+                           kTiling.section_pitch(Layer::kShape, 1),
+                           kTiling.section_pitch(Layer::kShape, 2), 0, 0};
+    return section * kPitch + Index{kReach[0].first + kReach[0].advance(corner[0]) - kTiling.lead,
+                                    kReach[1].first + kReach[1].advance(corner[1]),
+                                    kReach[2].first + kReach[2].advance(corner[2]),
+                                    first_group() * shape_.source_channels(), corner[kImage]};
+  }
+
+  KILN_INLINE void load_source(const Index& corner, const Index& section, int buffer) const {
     load_box<kConfig.source, kTiling.threads>(
         stage(buffer), static_cast<const In*>(shape_.transposed() ? params_.y : params_.x),
-        source_frame(shape_), source, Prologue<Layer>(params_));
+        source_frame(shape_), in_source(corner, section));
+  }
+
+  KILN_INLINE void await(const Index& corner, const Index& section, int buffer) const {
+    await_source<Layer, kConfig.source, kTiling.threads, 0>(
+        stage(buffer), params_, source_frame(shape_), in_source(corner, section));
+    __syncthreads();
+  }
+
+  KILN_INLINE void load(u32 tile, int buffer) const {
+    const Index corner = corner_of(tile);
+    load_source(corner, own_section(), buffer);
     if constexpr (!kFprop) {
       load_box<kConfig.dest, kTiling.threads>(stage(buffer) + kSourceBytes / sizeof(In),
                                               static_cast<const In*>(params_.y),

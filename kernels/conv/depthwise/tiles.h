@@ -24,7 +24,8 @@ struct Schedule {
   bool persistent = true;  // or else a CTA has one tile
   bool is_async = true;    // or else some loads pass through the L1 and registers
 
-  // Sets how many CTAs share an SM, and says whether one fits and 31 bits count the tiles.
+  // Sets how many CTAs share an SM, and says whether one fits, 31 bits count the tiles, and the
+  // workspace has room for any statistics.
   bool fit(const Request& request, int registers);
   [[nodiscard]] std::string name() const;
   [[nodiscard]] std::size_t workspace(const Request& request) const;

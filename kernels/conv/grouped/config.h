@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/core/phases.h"
-#include "device/load/box.h"
+#include "device/store/box_moments.h"
 
 // What the host and the device both know of the narrow kernels. Their unit of pixels is a strip:
 // 8 positions wide, which is one matrix of ldmatrix, and a few rows tall. Their unit of channels is
@@ -47,6 +47,10 @@ struct Tile {
   [[nodiscard]] KILN_CONSTEXPR Index strip(u32 index) const {
     return step(index % across * kStripWidth, index / abreast() * rows)
         .with(kImage, index / across % images);
+  }
+  // Its number among those of its image.
+  [[nodiscard]] KILN_CONSTEXPR int within_image(u32 index) const {
+    return index / abreast() * across + index % across;
   }
 };
 
@@ -212,6 +216,10 @@ struct FpropConfig {
             .along = kChannel,
             .vector = staged_vector,
             .slots = {bytes, kSectorBytes, across, across, cta.tile.span() * bytes}};
+  }
+  // Each strip is a part.
+  [[nodiscard]] KILN_CONSTEXPR MomentsTable moments_table() const {
+    return {cta.tile.images, cta.tile.across * cta.tile.down, roles() * fragments * 8};
   }
   // That a tile writes.
   [[nodiscard]] KILN_CONSTEXPR int pixels(const Shape& shape) const {

@@ -46,15 +46,28 @@ i64 filter_bytes(const Config& config, const Shape& shape) {
   return shape.taps() * config.tap_bytes(shape);
 }
 
+device::Box source_box(const Config& config, const Shape& shape) {
+  return config.patch(shape).box(config.source, config.element_bytes);
+}
+
+MomentSlots slots_of(const Config& config, const Request& request) {
+  return {request, Cover(request.shape, config.cta.tile).count,
+          ctas_per_slab(request, config.cta, config.slabs(request.shape))};
+}
+
 Footprint footprint_of(const Config& config, const Request& request) {
   const Shape& shape = request.shape;
   const int column = shape.axes[1].filter * config.fragments * 2;
   const int spare = 44 + (request.runtime_shapes ? 24 : 0) + (request.tf32 ? 8 : 0);
-  const int loading = config.source.along == 0 ? kRowRegisters : 24;
+  const int loading = std::max(config.source.along == 0 ? kRowRegisters : 24,
+                               prologue_registers(request, source_box(config, shape)));
+  const int gathering = request.statistics ? 4 * config.fragments : 0;
+  const int table = request.statistics ? config.moments_table().bytes() : 0;
   return {.warps = config.warps(),
-          .registers = count_accumulators(config, shape) + std::max(column, loading) + spare,
+          .registers =
+              count_accumulators(config, shape) + std::max(column, loading) + gathering + spare,
           .stage_bytes = config.patch(shape).bytes(),
-          .kept_bytes = filter_bytes(config, shape) + config.staging_bytes(shape)};
+          .kept_bytes = filter_bytes(config, shape) + config.staging_bytes(shape) + table};
 }
 
 std::optional<Steps> build(Config config, const Request& request) {
@@ -62,9 +75,11 @@ std::optional<Steps> build(Config config, const Request& request) {
   const int slabs = config.slabs(request.shape);
   const KernelTemplate kernel{"narrow_fprop", "conv/grouped/fprop.cuh", initialiser(config)};
   const i64 ctas = i64{slabs} * ctas_per_slab(request, config.cta, slabs);
-  return Steps{make_step(kernel, request,
-                         geometry_of(request, config.cta, footprint_of(config, request), ctas),
-                         device::Params{.extents = request.shape.extents})};
+  const MomentSlots slots = slots_of(config, request);
+  if (!slots.fits()) return std::nullopt;
+  return slots.finish(make_step(
+      kernel, request, geometry_of(request, config.cta, footprint_of(config, request), ctas),
+      device::Params{.extents = request.shape.extents}));
 }
 
 // What a warp's stores cost for each tile.
@@ -100,7 +115,8 @@ std::optional<Cost> fit_and_estimate(Config& config, const Request& request) {
   const int slabs = config.slabs(shape), sharers = ctas_per_slab(request, cta, slabs);
   const i64 steps = i64{ceil_div(Cover(shape, cta.tile).tiles(), sharers)} * config.steps(shape);
   const Footprint footprint = footprint_of(config, request);
-  if (!fit(cta, request, footprint, steps)) return std::nullopt;
+  const MomentSlots slots = slots_of(config, request);
+  if (!slots.fits() || !fit(cta, request, footprint, steps)) return std::nullopt;
   cta.staggered =
       cta.resident == 1 && config.warps() > 4 && shape.axes[0].filter > 1 && config.fragments > 2;
 
@@ -118,19 +134,26 @@ std::optional<Cost> fit_and_estimate(Config& config, const Request& request) {
   const bool slow_filter =
       config.source.along == 0 && config.filter_vector * config.element_bytes < 4;
   const bool staged = config.staging != Staging::kNone;
-  return estimate(
-      request, cta,
-      {.warps = config.warps(),
-       .ctas = i64{slabs} * sharers,
-       .steps = steps,
-       .mmas = columns * taps * cta.tile.rows * config.fragments,
-       .matrix_loads = columns * (rows + ceil_div(taps * config.fragments, 2)),
-       .store_clocks = stores.clocks / config.steps(shape),
-       .barriers = 1 + (staged ? 1.0 / config.steps(shape) : 0),
-       .loads = loads_of(request, patch, config.source, config.warps()) * busy,
-       .once_bytes = (slow_filter ? 5 : 1) * static_cast<double>(filter_bytes(config, shape)),
-       .read_scatter = read_scatter,
-       .write_scatter = stores.scatter});
+  const FusionWork moments = moments_work(request, config.moments_table(),
+                                          32 * config.warps() * count_accumulators(config, shape));
+  return slots.cost() +
+         estimate(
+             request, cta,
+             {.warps = config.warps(),
+              .ctas = i64{slabs} * sharers,
+              .steps = steps,
+              .mmas = columns * taps * cta.tile.rows * config.fragments,
+              .matrix_loads = columns * (rows + ceil_div(taps * config.fragments, 2)),
+              .store_clocks = stores.clocks / config.steps(shape),
+              .barriers = 1 + (staged || request.statistics ? 1.0 / config.steps(shape) : 0),
+              .loads = loads_of(request, patch, config.source, config.warps()) * busy,
+              .prologue =
+                  prologue_work(request, source_box(config, shape), 32 * config.warps()) * busy,
+              .moments = moments * (1.0 / config.steps(shape)),
+              .once_bytes =
+                  (slow_filter ? 5 : 1) * static_cast<double>(filter_bytes(config, shape)),
+              .read_scatter = read_scatter,
+              .write_scatter = stores.scatter});
 }
 
 // Adds a split for each depth of a patch, and for each way to store.
@@ -208,7 +231,8 @@ std::vector<Variant> fprop_variants(const Request& request) {
     all.push_back({fmt::format("{}x{}x{}/warp{}/{}{}", c.cta.bundles, c.parts * c.fragments * 8,
                                c.depth * kDepthBytes / c.element_bytes, c.fragments * 8,
                                name_of(c.cta), c.staging == Staging::kNone ? "" : "/staged"),
-                   cost, 0, std::bind_front(build, c), c.cta.packed > 1});
+                   cost, slots_of(c, request).workspace(), std::bind_front(build, c),
+                   c.cta.packed > 1});
   }
   return all;
 }

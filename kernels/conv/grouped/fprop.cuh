@@ -67,7 +67,6 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.ct
   constexpr Patch patch = config.patch(Layer::kShape);
   constexpr u32 kSlabs = config.slabs(Layer::kShape), kChunks = config.chunks(Layer::kShape);
   constexpr int kSteps = config.steps(Layer::kShape);
-  constexpr int kStagingBytes = config.staging_bytes(Layer::kShape);
   constexpr int kTaps = Layer::kShape.axes[0].filter;
   static_assert(config.element_bytes == sizeof(In) && config.cta.stages >= 2);
   static_assert(2 * config.fragments % config.cta.store_vector == 0);
@@ -83,7 +82,7 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.ct
   const int role_index = warp % config.roles(), pair = warp / config.roles();
   const Filter<Layer> filter(shared_memory(), role_index);
   char* staging = shared_memory() + Filter<Layer>::kBytes;
-  Stages<config.cta.stages, patch.bytes()> stages(staging + kStagingBytes);
+  Stages<config.cta.stages, patch.bytes()> stages(staging + Store<Layer>::kBytes);
   const Store<Layer> store(params, shape, staging, slab, warp);
 
   // Whether a step's plane is all padding, or falls between those of a strided data gradient.
@@ -92,18 +91,22 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.ct
            !source.within(2, source_plane(shape, cover.corner(tile)[2], step / kChunks));
   };
 
+  using Copy = PatchCopy<patch, config.source, config.warps(), In>;
+  const auto corner_of = [&](int tile, u32 step) {
+    Index corner = cover.corner(tile);
+    corner[2] = source_plane(shape, corner[2], step / kChunks);
+    corner[kChannel] = (Role<Layer>(slab, 0).bundle * kChunks + step % kChunks) * kChunk;
+    return corner;
+  };
+
   int next_tile = blockIdx.x / kSlabs;
   u32 next_step = 0;
   const auto load_next = [&] {
     char* buffer = stages.to_fill();
     if (next_tile >= cover.tiles()) return;
     if (!is_idle(next_tile, next_step)) {
-      Index corner = cover.corner(next_tile);
-      corner[2] = source_plane(shape, corner[2], next_step / kChunks);
-      corner[kChannel] = (Role<Layer>(slab, 0).bundle * kChunks + next_step % kChunks) * kChunk;
-      load_patch<patch, config.source, config.warps()>(
-          buffer, static_cast<const In*>(shape.transposed() ? params.y : params.x), source, corner,
-          Prologue<Layer>(params));
+      Copy::start(buffer, shape.transposed() ? params.y : params.x, source,
+                  corner_of(next_tile, next_step));
     }
     if (++next_step == kSteps) {
       next_step = 0;
@@ -130,7 +133,10 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.ct
     typename Store<Layer>::AccTile acc = {};
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
-      const char* buffer = stages.to_read();
+      const char* buffer = stages.to_read([&](char* oldest) {
+        Copy::template await<Layer, config.cta.stages>(oldest, params, source,
+                                                       corner_of(tile, step));
+      });
       if (step == kSteps - 1) store.prefetch(cover.corner(tile));
       const bool idle = is_idle(tile, step);
 #pragma unroll 1
@@ -152,6 +158,7 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.ct
       commit_copies();
     }
     store(acc, cover.corner(tile));
+    if constexpr (kHasStatistics<Layer>) store.merge_moments(cover, tile, tile_stride);
   }
 }
 

@@ -52,7 +52,10 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-extern const Algorithm kNarrow{
-    .name = "narrow", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
+extern const Algorithm kNarrow{.name = "narrow",
+                               .uses_tensor_cores = true,
+                               .fuses = {.statistics = true},
+                               .refusal = refusal,
+                               .variants = variants};
 
 }  // namespace kiln::conv

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "conv/grouped/config.h"
-#include "device/load/box.cuh"
+#include "device/load/box_prologue.cuh"
 
 // How the narrow kernels bring patches to shared memory.
 namespace kiln::device::grouped {
@@ -16,16 +16,34 @@ KILN_INLINE int source_plane(const Shape& shape, int dest, int tap) {
   return scaled % a.stride == 0 ? scaled / a.stride : -1;
 }
 
-// Starts the copy of the patch of the tile at `corner`, whose plane and channel are the tensor's.
-template <Patch kPatch, Access kAccess, int kWarps, class T, class Layer = void>
-KILN_INLINE void load_patch(char* buffer, const T* tensor, const Frame& frame, Index corner,
-                            const Prologue<Layer>& prologue = {}) {
-  constexpr Walk kAcross = kPatch.along_w, kDown = kPatch.along_h;
-  corner[0] = corner[0] * kAcross.stride + kAcross.lower;
-  corner[1] = corner[1] * kDown.stride + kDown.lower;
-  load_box<kPatch.box(kAccess, sizeof(T)).balanced(32 * kWarps), 32 * kWarps>(
-      reinterpret_cast<T*>(buffer), tensor, frame, corner, prologue);
-}
+// Brings a tensor's patches. A tile's `corner` has the tensor's plane and channel.
+template <Patch kPatch, Access kAccess, int kWarps, class T>
+struct PatchCopy {
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr Box kBox = kPatch.box(kAccess, sizeof(T)).balanced(kThreads);
+
+  static KILN_INLINE void start(char* buffer, const void* tensor, const Frame& frame,
+                                const Index& corner) {
+    load_box<kBox, kThreads>(reinterpret_cast<T*>(buffer), static_cast<const T*>(tensor), frame,
+                             with_halo(corner));
+  }
+
+  // As await_source(), for the oldest of kStages.
+  template <class Layer, int kStages>
+  static KILN_INLINE void await(char* buffer, const Params& params, const Frame& frame,
+                                const Index& corner) {
+    await_source<Layer, kBox, kThreads, kStages - 2>(reinterpret_cast<T*>(buffer), params, frame,
+                                                     with_halo(corner));
+  }
+
+ private:
+  static KILN_INLINE Index with_halo(Index corner) {
+    constexpr Walk kAcross = kPatch.along_w, kDown = kPatch.along_h;
+    corner[0] = corner[0] * kAcross.stride + kAcross.lower;
+    corner[1] = corner[1] * kDown.stride + kDown.lower;
+    return corner;
+  }
+};
 
 // Buffers that the whole CTA fills, with one group of cp.async each, and reads in the same order.
 template <int kStages, int kStageBytes>
@@ -34,9 +52,10 @@ class Stages {
   KILN_INLINE explicit Stages(char* buffers) : buffers_(buffers) {}
 
   KILN_INLINE char* to_fill() { return advance(filled_); }
-  // Waits for the oldest. The one that was read before it may then be filled.
-  KILN_INLINE const char* to_read() {
-    wait_copies<kStages - 2>();
+  // Has await(buffer) wait for the oldest. The one that was read before it may then be filled.
+  template <class Await>
+  KILN_INLINE const char* to_read(Await await) {
+    await(buffers_ + read_);
     __syncthreads();
     return advance(read_);
   }

@@ -3,6 +3,7 @@
 #include "conv/grouped/filter.cuh"
 #include "device/load/direct_sum.cuh"
 #include "device/store/box.cuh"
+#include "device/store/box_moments.cuh"
 
 namespace kiln::device::grouped {
 
@@ -25,8 +26,12 @@ class Store {
   static constexpr Box kBox = kConfig.staging_box(Layer::kShape).balanced(kThreads);
   static constexpr int kPadded = kConfig.dest_blocks(Layer::kShape) * kConfig.parts * kChannels * 4;
   using Values = Vector<float, kVector>[kValues / kVector];
+  static constexpr int kStagingBytes = kConfig.staging_bytes(Layer::kShape);
+  static constexpr MomentsTable kTable = kConfig.moments_table();
 
  public:
+  // Of shared memory: the staging, and then the table of statistics.
+  static constexpr int kBytes = kStagingBytes + (kHasStatistics<Layer> ? kTable.bytes() : 0);
   using AccTile = float[kColumns][kRows][kConfig.fragments][4];
 
   KILN_INLINE Store(const Params& params, const Shape& shape, char* staging, int slab, u32 warp)
@@ -34,6 +39,7 @@ class Store {
         shape_(shape),
         store_(params, shape, {kConfig.cta.packed * shape.dest_channels(), kPadded}),
         staging_(reinterpret_cast<Out*>(staging)),
+        moments_(params, staging + kStagingBytes),
         slab_(slab),
         warp_(warp) {}
 
@@ -48,20 +54,25 @@ class Store {
   // The whole CTA calls this, with a barrier between calls.
   KILN_INLINE void operator()(AccTile& acc, const Index& tile) const {
     if constexpr (kConfig.cta.packed > 1) repair(acc, tile);
-    store_.epilogue().begin_tile();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Values own;
 #pragma unroll
       for (int i = 0; i < kValues; ++i) own[i / kVector][i % kVector] = value(acc, half, i);
       const Index first = first_of(half, lane_index() / 4, lane_index() % 4);
-      finish(own, corner_of(tile) + first, first);
+      finish(own, corner_of(tile) + first, first, half);
     }
-    store_.epilogue().end_tile();
     if constexpr (kConfig.staging != Staging::kNone) {
       __syncthreads();
       store_.template copy_box<kBox, kThreads>(staging_, corner_of(tile));
     }
+  }
+
+  // Follows that call, in a CTA that takes every `stride`th tile.
+  KILN_INLINE void merge_moments(const Cover& cover, int tile, int stride) const {
+    if constexpr (kConfig.staging == Staging::kNone) __syncthreads();
+    moments_.end_tile(store_.frame(), corner_of(cover.corner(tile)), tile,
+                      Series(cover.count, Layer::kStatistics.per_image, stride));
   }
 
  private:
@@ -112,7 +123,7 @@ class Store {
     }
   }
 
-  KILN_INLINE void finish(Values& own, const Index& place, const Index& within) const {
+  KILN_INLINE void finish(Values& own, const Index& place, const Index& within, int half) const {
     const Frame& frame = store_.frame();
 #pragma unroll
     for (int index = 0; index < kChannels; ++index) {
@@ -130,12 +141,18 @@ class Store {
       return Target{distance(i * kVector), frame.contains(place + distance(i * kVector))};
     };
     if constexpr (kConfig.staging == Staging::kNone) {
-      store_.template store<kChannel>(own, place, target);
+      store_.store(own, place, target);
     } else {
       using Results = Bits<kVector * sizeof(Out)>;
-      store_.template finish<kChannel>(own, place, target, [&](int i, const Results& bits) {
+      store_.finish(own, place, target, [&](int i, const Results& bits) {
         *reinterpret_cast<Results*>(locate<kBox>(staging_, within, distance(i * kVector))) = bits;
       });
+    }
+    if constexpr (kHasStatistics<Layer>) {
+      constexpr Tile kTile = kConfig.cta.tile;
+      moments_.template add<kChannels, kStripWidth>(
+          own, target, within[kImage], kTile.within_image(warp_ / kRoles * 2 + half),
+          [&](int index) { return within[kChannel] + Role<Layer>::distance(index); });
     }
   }
 
@@ -143,6 +160,7 @@ class Store {
   const Shape& shape_;
   BoxStore<Layer> store_;
   Out* staging_;
+  BoxMoments<Layer, kTable, kThreads> moments_;
   int slab_;
   u32 warp_;
 };

@@ -4,6 +4,7 @@
 
 #include "conv/grouped/config.h"
 #include "conv/launch/algorithm.h"
+#include "conv/launch/box_fusion.h"
 
 // The host's half of what the narrow kernels have in common: tiles, resources and cost.
 namespace kiln::conv::narrow {
@@ -85,6 +86,8 @@ struct Work {
   double barriers = 1;
   // Of a CTA.
   Loads loads;
+  FusionWork prologue;  // in each step
+  FusionWork moments;
   double once_bytes = 0;
   // From scatter_of().
   double read_scatter = 0;

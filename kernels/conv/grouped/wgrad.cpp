@@ -39,13 +39,18 @@ int rows_read(const Config& config, const Shape& shape) {
   return std::min(config.x_patch(shape).strip_rows(), config.cta.tile.rows * shape.axes[1].filter);
 }
 
+device::Box x_box(const Config& config, const Shape& shape) {
+  return config.x_patch(shape).box(config.x.access, config.element_bytes);
+}
+
 Footprint footprint_of(const Config& config, const Request& request) {
   const Shape& shape = request.shape;
   const int window_rows = std::min(rows_read(config, shape), walk_of(shape, 1).reach + 1);
   const int window = window_rows * config.tap_columns(shape) * config.x.blocks;
   const int spare = 48 + (request.runtime_shapes ? 16 : 0) + (request.tf32 ? 16 : 0);
   const int operands =
-      std::max(4 * (window + config.y.blocks), reads_rows(request) ? kRowRegisters : 0);
+      std::max({4 * (window + config.y.blocks), reads_rows(request) ? kRowRegisters : 0,
+                prologue_registers(request, x_box(config, shape))});
   return {.warps = config.warps(),
           .registers = 4 * config.fragments(shape) + operands + spare,
           .stage_bytes = config.x_patch(shape).bytes() + config.y_patch().bytes(),
@@ -95,6 +100,7 @@ std::optional<Cost> fit_and_estimate(Choice& choice, const Request& request) {
               .matrix_loads = passes * (x_loads + cta.tile.rows * config.y.blocks),
               .loads = loads_of(request, x, config.x.access, config.warps()) +
                        loads_of(request, y, config.y.access, config.warps()),
+              .prologue = prologue_work(request, x_box(config, shape), 32 * config.warps()),
               .once_bytes = static_cast<double>(footprint.final_bytes),
               .read_scatter = (scatter(config.x, x, shape.c) + scatter(config.y, y, shape.k)) / 2});
 }

@@ -249,19 +249,21 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.ct
   if (warp == 0) reinterpret_cast<u32*>(zeros)[lane_index()] = 0;
   Stages<config.cta.stages, x_patch.bytes() + y_patch.bytes()> stages(zeros + kLineBytes);
 
+  using XCopy = PatchCopy<x_patch, config.x.access, config.warps(), In>;
+  using YCopy = PatchCopy<y_patch, config.y.access, config.warps(), In>;
+  const auto in_x = [&](const Index& corner) {
+    return corner.with(2, source_plane(shape, corner[2], first.depth))
+        .with(kChannel, first.bundle * kXPadded + first.x_channel);
+  };
+
   int next_tile = slice;
   const auto load_next = [&] {
     char* buffer = stages.to_fill();
     if (next_tile < cover.tiles()) {
       const Index corner = cover.corner(next_tile);
-      load_patch<x_patch, config.x.access, config.warps()>(
-          buffer, static_cast<const In*>(params.x), x,
-          corner.with(2, source_plane(shape, corner[2], first.depth))
-              .with(kChannel, first.bundle * kXPadded + first.x_channel),
-          Prologue<Layer>(params));
-      load_patch<y_patch, config.y.access, config.warps()>(
-          buffer + x_patch.bytes(), static_cast<const In*>(params.y), y,
-          corner.with(kChannel, first.bundle * kYPadded + first.y_channel));
+      XCopy::start(buffer, params.x, x, in_x(corner));
+      YCopy::start(buffer + x_patch.bytes(), params.y, y,
+                   corner.with(kChannel, first.bundle * kYPadded + first.y_channel));
       next_tile += params.slices;
     }
     commit_copies();
@@ -275,7 +277,10 @@ __global__ void __launch_bounds__(Layer::kConfig.warps() * 32, Layer::kConfig.ct
 #pragma unroll 1
   for (int tile = slice - (config.cta.stages - 1) * params.slices; tile < cover.tiles();
        tile += params.slices) {
-    const char* buffer = tile < 0 ? nullptr : stages.to_read();
+    const auto await = [&](char* oldest) {
+      XCopy::template await<Layer, config.cta.stages>(oldest, params, x, in_x(cover.corner(tile)));
+    };
+    const char* buffer = tile < 0 ? nullptr : stages.to_read(await);
     if (!loads_late) load_next();
     if (tile >= 0) acc.add(buffer, buffer + x_patch.bytes(), zeros, cover.corner(tile));
     if (loads_late) load_next();

@@ -24,6 +24,22 @@ KILN_INLINE Bits<kCount * sizeof(T)> narrowed(const Vector<float, kCount>& value
   return bits;
 }
 
+template <class T, int kCount>
+KILN_INLINE Vector<float, kCount> widened(const Bits<kCount * sizeof(T)>& bits) {
+  Vector<float, kCount> values;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (kSame<T, float>) {
+      values[i] = __uint_as_float(bits[i]);
+    } else if constexpr (kCount == 1) {
+      values[i] = widen(T{bits});
+    } else {
+      values[i] = widen_half_of<T>(bits[i / 2], i % 2);
+    }
+  }
+  return values;
+}
+
 // Zeros unless `valid`.
 template <class T, int kCount>
 KILN_INLINE Vector<T, kCount> load_if(bool valid, const T* from) {

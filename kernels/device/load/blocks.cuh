@@ -17,19 +17,10 @@ class TransposingBlock {
   static constexpr int kChannels = kCopyBytes / sizeof(T);
 
   // The channels after the first `count` become zeros.
-  template <class Layer>
-  KILN_INLINE void load(const T* from, i64 channel_stride, int count,
-                        const Prologue<Layer>& prologue, const Origin& origin) {
+  KILN_INLINE void load(const T* from, i64 channel_stride, int count) {
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i, from += channel_stride) {
+    for (int i = 0; i < kChannels; ++i, from += channel_stride)
       runs_[i] = load_words_if<kRunBytes>(i < count, from);
-      if constexpr (!Prologue<Layer>::kIsIdentity) {
-        Vector<T, kPixels> run;
-        memcpy(&run, &runs_[i], kRunBytes);
-        prologue.template transform<false>(run, {origin.image, origin.channel + i, i >= count});
-        memcpy(&runs_[i], &run, kRunBytes);
-      }
-    }
   }
 
   // The first pixel goes to `place`, which may lie before the box's first column.
@@ -87,16 +78,14 @@ class TransposingBlock {
 
 // As load_box(). A thread waits for its loads, so it starts a batch of blocks at a time, and counts
 // on the SM's other CTAs to work meanwhile.
-template <Box kBox, int kThreads, class T, class Layer>
-KILN_INLINE void load_blocks(T* to, const T* tensor, const Frame& frame, const Index& corner,
-                             const Prologue<Layer>& prologue) {
+template <Box kBox, int kThreads, class T>
+KILN_INLINE void load_blocks(T* to, const T* tensor, const Frame& frame, const Index& corner) {
   using Block = TransposingBlock<kBox, T>;
   constexpr Blocks kBlocks(kBox, sizeof(T));
   constexpr int kCount = kBlocks.count.product(), kRounds = ceil_div(kCount, kThreads);
   constexpr int kBatch = ceil_div(kRounds, ceil_div(kRounds, kBlocks.batch));
   // Then one predicate serves a whole block.
-  const bool whole = frame.size[kChannel] % Block::kChannels == 0 &&
-                     (!frame.has_gaps() || frame.bundles.channels % Block::kChannels == 0);
+  const bool whole = frame.has_whole(Block::kChannels);
   const auto place_of = [](int index) {
     constexpr Blocks kOwn(kBox, sizeof(T));
     return unravel(index, kOwn.count, kBox.along) * kOwn.unit + Index{-kBox.lead};
@@ -111,8 +100,7 @@ KILN_INLINE void load_blocks(T* to, const T* tensor, const Frame& frame, const I
       const Index place = corner + place_of(index);
       const bool inside = (index < kCount) & frame.contains(place);
       const int left = whole ? Block::kChannels : frame.channels_left(place[kChannel]);
-      batch[i].load(tensor + frame.offset(place), frame.strides.channel, inside ? left : 0,
-                    prologue, frame.origin(place));
+      batch[i].load(tensor + frame.offset(place), frame.strides.channel, inside ? left : 0);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

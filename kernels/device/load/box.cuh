@@ -42,9 +42,8 @@ class BoxShare {
 };
 
 // As load_box(), a vector at a time.
-template <Box kBox, int kThreads, class To, class From, class Layer>
-KILN_INLINE void load_vectors(To* to, const From* tensor, const Frame& frame, Index corner,
-                              const Prologue<Layer>& prologue) {
+template <Box kBox, int kThreads, class To, class From>
+KILN_INLINE void load_vectors(To* to, const From* tensor, const Frame& frame, Index corner) {
   using Share = BoxShare<kBox, kThreads>;
   constexpr Index kPitch = kBox.pitch, kSpacing = kBox.spacing;
   constexpr bool kSwizzled = kBox.has_slots();
@@ -61,9 +60,8 @@ KILN_INLINE void load_vectors(To* to, const From* tensor, const Frame& frame, In
     for (int step = 0; step < Share::kSteps; ++step) {
       const Index distance = Share::distance(step), spaced = distance * kSpacing;
       if (!share.takes(distance)) continue;
-      prologue.template copy<kBox.vector, kBox.along == kChannel>(
-          locate<kBox>(to, share.first(), distance), from + frame.distance(corner, spaced),
-          frame.origin(corner + spaced));
+      copy_async<kBytes>(locate<kBox>(to, share.first(), distance),
+                         from + frame.distance(corner, spaced), frame.contains(corner + spaced));
     }
   } else {
     using Unit = Choose<kBytes == 2, unsigned short, u32>;
@@ -92,10 +90,6 @@ KILN_INLINE void load_vectors(To* to, const From* tensor, const Frame& frame, In
             static_assert(sizeof(From) == 2);
             element.bits = batch[i][e / 2] >> e % 2 * 16;
           }
-          if constexpr (!Prologue<Layer>::kIsIdentity) {
-            element = prologue(
-                element, frame.origin(corner + distance * kSpacing + Index{}.with(kBox.along, e)));
-          }
           if constexpr (kSame<To, From>) {
             first[e * kPitch[kBox.along]] = element;
           } else {
@@ -109,13 +103,12 @@ KILN_INLINE void load_vectors(To* to, const From* tensor, const Frame& frame, In
 
 // Fills the box whose corner is at `corner` of the tensor, with zeros where it sticks out. `To` is
 // the tensor's type, or float in a box with no slots. The copies may be asynchronous.
-template <Box kBox, int kThreads, class To, class From, class Layer = void>
-KILN_INLINE void load_box(To* to, const From* tensor, const Frame& frame, const Index& corner,
-                          const Prologue<Layer>& prologue = {}) {
-  if constexpr (kBox.has_slots() && kBox.unit()[kChannel] * sizeof(From) < kCopyBytes) {
-    load_blocks<kBox, kThreads>(to, tensor, frame, corner, prologue);
+template <Box kBox, int kThreads, class To, class From>
+KILN_INLINE void load_box(To* to, const From* tensor, const Frame& frame, const Index& corner) {
+  if constexpr (kBox.moves_in_blocks(sizeof(From))) {
+    load_blocks<kBox, kThreads>(to, tensor, frame, corner);
   } else {
-    load_vectors<kBox, kThreads>(to, tensor, frame, corner, prologue);
+    load_vectors<kBox, kThreads>(to, tensor, frame, corner);
   }
 }
 

@@ -148,6 +148,18 @@ struct Box {
     }
     return best;
   }
+  // Whether it has slots, which the tensor doesn't fill in whole vectors of channels. See Blocks.
+  [[nodiscard]] KILN_CONSTEXPR bool moves_in_blocks(int element_bytes) const {
+    return has_slots() && unit()[kChannel] * element_bytes < kCopyBytes;
+  }
+  // The same slots, taken in such vectors.
+  [[nodiscard]] KILN_CONSTEXPR Box by_channels(int element_bytes) const {
+    return {.size = size,
+            .pitch = pitch,
+            .along = kChannel,
+            .vector = kCopyBytes / element_bytes,
+            .slots = slots};
+  }
   // Whether cp.async can load it. Otherwise it passes through registers, a batch at a time.
   [[nodiscard]] KILN_CONSTEXPR bool is_async(int element_bytes) const {
     return vector * element_bytes >= 4 && (vector == 1 || pitch[along] == 1);

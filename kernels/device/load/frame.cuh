@@ -1,8 +1,9 @@
 #pragma once
 
 #include "device/core/extent.cuh"
+#include "device/core/params.h"
+#include "device/core/ptx.cuh"
 #include "device/load/box.h"
-#include "device/load/prologue.cuh"
 
 // Where the places of a box are in global memory.
 namespace kiln::device {
@@ -30,6 +31,10 @@ struct Frame {
   KILN_INLINE int channels_left(u32 padded) const {
     const int left = size[kChannel] - channel(padded);
     return has_gaps() ? smaller<int>(left, bundles.channels - padded % bundles.padded) : left;
+  }
+  // Whether no vector of so many channels runs past the last of a bundle.
+  KILN_INLINE bool has_whole(int vector) const {
+    return size[kChannel] % vector == 0 && (!has_gaps() || bundles.channels % vector == 0);
   }
 
   // Of a step that stays within a bundle.
@@ -60,9 +65,6 @@ struct Frame {
   KILN_INLINE bool contains(const Index& place) const {
     return within(kImage, place[kImage]) & within(kChannel, place[kChannel]) & within(2, place[2]) &
            within(0, place[0]) & within(1, place[1]);
-  }
-  KILN_INLINE Origin origin(const Index& place) const {
-    return {place[kImage], channel(place[kChannel]), !contains(place)};
   }
 };
 

@@ -12,8 +12,8 @@ struct Target {
 };
 
 // An fprop's ways to a destination with any strides: straight from registers, or through a box in
-// shared memory. Values come with Epilogue::Terms applied, in vectors along kAlong, of which the
-// `i`th goes to target(i) from `place`.
+// shared memory. Values come with Epilogue::Terms applied, in vectors, of which the `i`th goes to
+// target(i) from `place`. They are finished in place, where BoxMoments can take them.
 template <class Layer>
 class BoxStore {
   using Out = typename Layer::Out;
@@ -33,7 +33,7 @@ class BoxStore {
   }
 
   // Calls write(i, bits) with each vector's results.
-  template <int kAlong, int kVector, int kCount, class Where, class Write>
+  template <int kVector, int kCount, class Where, class Write>
   KILN_INLINE void finish(Vector<float, kVector> (&values)[kCount], const Index& place,
                           Where target, Write write) const {
     if (epilogue_.reads_z()) {
@@ -43,20 +43,19 @@ class BoxStore {
         return typename Epilogue<Layer>::Z{valid, z + z_frame_.distance(distance)};
       });
     }
-    const auto output_of = [&](int i, int e) {
-      const Index at = place + target(i).distance + Index{}.with(kAlong, e);
-      return Output{at[kImage], frame_.channel(at[kChannel]), target(i).valid};
-    };
-    epilogue_.activate(values, output_of, [&](int i, const Vector<float, kVector>& results) {
-      write(i, narrowed<Out>(results));
-    });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+      for (int e = 0; e < kVector; ++e) values[i][e] = epilogue_.activate(values[i][e]);
+      write(i, narrowed<Out>(values[i]));
+    }
   }
 
-  template <int kAlong, int kVector, int kCount, class Where>
+  template <int kVector, int kCount, class Where>
   KILN_INLINE void store(Vector<float, kVector> (&values)[kCount], const Index& place,
                          Where target) const {
     Out* out = epilogue_.out() + frame_.start(place);
-    finish<kAlong>(values, place, target, [&](int i, const Bits<kVector * sizeof(Out)>& bits) {
+    finish(values, place, target, [&](int i, const Bits<kVector * sizeof(Out)>& bits) {
       const auto [distance, valid] = target(i);
       store_if(valid, out + frame_.distance(distance), bits);
     });
@@ -77,10 +76,9 @@ class BoxStore {
       }
       return values;
     };
-    for_each_batch<kBox, kThreads>(from, corner, read,
-                                   [&](auto& batch, const Index& place, auto target) {
-                                     store<kBox.along>(batch, place, target);
-                                   });
+    for_each_batch<kBox, kThreads>(
+        from, corner, read,
+        [&](auto& batch, const Index& place, auto target) { store(batch, place, target); });
   }
 
   // Of a box of what finish() wrote, which takes half the room and traffic in a 16-bit type.

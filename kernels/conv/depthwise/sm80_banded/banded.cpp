@@ -155,7 +155,7 @@ std::optional<Design> design(const Request& request, const Sketch& sketch) {
     return std::nullopt;
   }
   c.tiling = schedule.tiling;
-  const Work tile = work.tile + depthwise::load_work(c.source, c.tiling.threads, 2);
+  const Work tile = work.tile + depthwise::source_work(request, c.source, c.tiling.threads);
   return Design{sketch, c, schedule, schedule.estimate(request, tile, work.once)};
 }
 

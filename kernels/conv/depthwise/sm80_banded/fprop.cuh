@@ -33,11 +33,7 @@ class Fprop {
   KILN_INLINE void run() const {
     Tiles(params_, shape_)
         .for_each([&] { load_table(); },
-                  [&](In* stage, const Index& corner) {
-                    store_.epilogue().begin_tile();
-                    use_tile(stage, corner);
-                    store_.epilogue().end_tile();
-                  });
+                  [&](In* stage, const Index& corner, u32) { use_tile(stage, corner); });
   }
 
  private:

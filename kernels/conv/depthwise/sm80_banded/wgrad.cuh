@@ -35,7 +35,8 @@ class Wgrad {
       : tiles_(params, shape), shape_(shape) {}
 
   KILN_INLINE void run() {
-    tiles_.for_each([] {}, [&](const In* stage, const Index& corner) { use_tile(stage, corner); });
+    tiles_.for_each([] {},
+                    [&](const In* stage, const Index& corner, u32) { use_tile(stage, corner); });
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       __syncthreads();

@@ -38,7 +38,7 @@ struct Config {
     return by_row ? 1 : shape.axes[1].filter;
   }
   [[nodiscard]] KILN_CONSTEXPR int unrolled_taps(const Shape& shape) const {
-    return unrolled_rows(shape) * shape.axes[0].filter;
+    return unrolled_rows(shape) * tiling.taps(shape, 0);
   }
   // The widest read that is aligned wherever a run of `columns` starts.
   [[nodiscard]] KILN_CONSTEXPR int read_vector(int columns) const {
@@ -50,7 +50,8 @@ struct Config {
                                        bool skips_padding, Use use) const {
     const Reach reach = tiling.reach(shape, axis);
     const i64 size = shape.dest_size(axis);
-    skips_padding &= size != kRuntime && size <= outputs && tiling.spacing[axis] == 1;
+    skips_padding &= size != kRuntime && size <= outputs && tiling.spacing[axis] == 1 &&
+                     tiling.section[axis] == 0;
     for (int source = 0; source < reach.span(outputs); ++source) {
       const int place = reach.first + source;
       if (skips_padding && (place < 0 || place >= shape.source_size(axis))) continue;
@@ -64,12 +65,19 @@ struct Config {
     }
   }
 
+  // Each run is a part.
+  [[nodiscard]] KILN_CONSTEXPR MomentsTable moments_table(const Shape& shape) const {
+    const Index count = runs(shape);
+    return {count[kImage], count[0] * count[1] * count[2], count[kChannel] * run[kChannel]};
+  }
+
   [[nodiscard]] KILN_CONSTEXPR int stage_bytes(const Shape& shape) const {
     return source.bytes(element_bytes) +
            (shape.pass == Pass::kBackwardFilter ? dest.bytes(element_bytes) : 0);
   }
   // A filter gradient ends with a row of this length for each of a thread's accumulators.
   [[nodiscard]] KILN_CONSTEXPR int acc_pitch() const { return tiling.threads + 1; }
+  // A table of statistics would follow.
   [[nodiscard]] KILN_CONSTEXPR int shared_bytes(const Shape& shape) const {
     const int stages = tiling.stages * stage_bytes(shape);
     if (shape.pass != Pass::kBackwardFilter) return stages + filter.bytes(4) + dest.bytes(4);

@@ -19,16 +19,6 @@ using depthwise::RunCost;
 using depthwise::Sketch;
 using device::Shape;
 
-// A filter's row is unrolled, and lies in registers.
-constexpr int kMostColumns = 128;
-
-std::string refusal(const Request& request) {
-  if (std::string why = depthwise::refusal(request); !why.empty()) return why;
-  const int columns = request.shape.axes[0].filter;
-  if (columns <= kMostColumns) return {};
-  return fmt::format("takes filters up to {} wide, not {}", kMostColumns, columns);
-}
-
 // The phases of a data gradient, which a run and a tile hold equal numbers of.
 int phases_on(const Shape& shape, int axis) {
   return shape.transposed() ? shape.axes[axis].stride : 1;
@@ -41,12 +31,13 @@ struct Run {
   double clocks = 0;  // of them all, to compare runs by
 };
 
-std::optional<Run> make_run(const Request& request, const Index& size, bool by_row) {
+std::optional<Run> make_run(const Request& request, const Index& section, const Index& size,
+                            bool by_row) {
   constexpr int kMostInstructions = 3400, kMostOutputs = 64;
   // The compiler sees a read of every source in the span, and then drops those between the taps.
   constexpr int kMostSpan = 1024 + kMostOutputs;
   const Shape& shape = request.shape;
-  Run run{depthwise::start_config(request, size, by_row)};
+  Run run{depthwise::start_config(request, section, size, by_row)};
   depthwise::Tiling tiling = run.config.tiling;
   if (size.product() > kMostOutputs || tiling.reach(shape, 0).span(size[0]) > kMostSpan ||
       (!by_row && tiling.reach(shape, 1).span(size[1]) > kMostSpan)) {
@@ -57,7 +48,7 @@ std::optional<Run> make_run(const Request& request, const Index& size, bool by_r
 
   tiling.size = size;
   run.count = tiling.count(shape).over(tiling.spacing);
-  const double passes = by_row ? shape.axes[1].filter : 1;
+  const double passes = by_row ? tiling.taps(shape, 1) : 1;
   double each = 45 + passes * (run.cost.instructions + run.cost.reads) + 2.0 * size.product();
   if (run.config.innermost == 0) {
     // Lanes that are an even number of vectors apart meet in the banks, and results that aren't
@@ -78,7 +69,7 @@ std::optional<Run> make_run(const Request& request, const Index& size, bool by_r
 
 // Larger runs take fewer instructions and leave room for fewer warps. These are the best in each
 // of several budgets of registers.
-std::vector<Run> choose_runs(const Request& request) {
+std::vector<Run> choose_runs(const Request& request, const Index& section) {
   const Shape& shape = request.shape;
   const bool pairs =
       depthwise::source_access(request).along == kChannel && shape.k == 1 && shape.groups % 2 == 0;
@@ -89,8 +80,8 @@ std::vector<Run> choose_runs(const Request& request) {
         const Index size{columns * phases_on(shape, 0), rows * phases_on(shape, 1), 1, channels, 1};
         if (rows > 1 && size[1] > shape.dest_size(1)) continue;
         for (const bool by_row : {false, true}) {
-          if (by_row && shape.axes[1].filter == 1) continue;
-          if (auto run = make_run(request, size, by_row)) runs.push_back(*run);
+          if (by_row ? shape.axes[1].filter == 1 : section[1] != 0) continue;
+          if (auto run = make_run(request, section, size, by_row)) runs.push_back(*run);
         }
       }
     }
@@ -161,17 +152,21 @@ std::optional<Steps> build(const Sketch& sketch, const RunCost& cost, const Requ
 
 Variant variant_of(const Request& request, const Found& found, const RunCost& cost) {
   const auto& [sketch, design] = found;
-  return {fmt::format("run{}x{}x{}{}/{}", sketch.run[kChannel], sketch.run[1], sketch.run[0],
-                      sketch.by_row ? "/by_row" : "", design.schedule.name()),
+  const Index taps = design.config.tiling.taps(request.shape);
+  const std::string section = taps.product() == request.shape.taps()
+                                  ? ""
+                                  : fmt::format("taps{}x{}x{}/", taps[2], taps[1], taps[0]);
+  return {fmt::format("{}run{}x{}x{}{}/{}", section, sketch.run[kChannel], sketch.run[1],
+                      sketch.run[0], sketch.by_row ? "/by_row" : "", design.schedule.name()),
           design.cost, design.schedule.workspace(request), std::bind_front(build, sketch, cost)};
 }
 
-std::vector<Variant> variants(const Request& request) {
-  std::vector<Variant> all;
-  for (const Run& run : choose_runs(request)) {
+void add_variants(std::vector<Variant>& all, const Request& request, const Index& section) {
+  for (const Run& run : choose_runs(request, section)) {
     const std::vector<Index> tiles = choose_tiles(request, run);
     for (const auto& [threads, stages] : {std::pair{128, 1}, {128, 2}, {256, 1}, {256, 2}}) {
-      const Sketch sketch{.run = run.config.run,
+      const Sketch sketch{.section = section,
+                          .run = run.config.run,
                           .by_row = run.config.by_row,
                           .most_threads = threads,
                           .stages = stages,
@@ -183,11 +178,54 @@ std::vector<Variant> variants(const Request& request) {
         all.push_back(std::move(variant));
     }
   }
+}
+
+// Nearly equal sections of about `most` taps along each axis. Along rows of memory they are whole
+// vectors if they can be, which keeps the source's loads wide.
+Index section_for(const Request& request, const Index& most) {
+  const int vector = kVectorBytes / request.element_bytes();
+  Index section;
+  for (int axis = 0; axis < device::kAxes; ++axis) {
+    const int taps = request.shape.axes[axis].filter;
+    int unit = phases_on(request.shape, axis);
+    if (axis == depthwise::source_access(request).along && unit * vector <= most[axis])
+      unit *= vector;
+    const int each = round_up(ceil_div(taps, ceil_div(taps, most[axis])), unit);
+    section[axis] = each < taps ? each : 0;
+  }
+  return section;
+}
+
+std::vector<Variant> variants(const Request& request) {
+  // A row of a section is unrolled, and lies in registers.
+  constexpr int kMostColumns = 128;
+  // With more, the halo may crowd out the tile.
+  constexpr int kFewTaps = 2048;
+  // If no tile takes a window this small, its size isn't the reason.
+  constexpr int kSmallWindow = 128;
+  const Shape& shape = request.shape;
+  std::vector<Variant> all;
+  if (shape.axes[0].filter <= kMostColumns && shape.taps() <= kMostColumns * kMostColumns)
+    add_variants(all, request, {});
+  double window = 1;
+  for (const device::Axis& a : shape.axes) window *= (a.filter - 1.0) * a.dilation + 1;
+  if (all.empty() ? window <= kSmallWindow : shape.taps() <= kFewTaps) return all;
+  // Large strides and dilations leave room only for the smaller ones.
+  const int columns = shape.rank == 1 ? kMostColumns : 32;
+  for (const Index& most : {Index{columns, 32, 2}, Index{8, 8, 1}, Index{1, 1, 1}}) {
+    const Index section = section_for(request, most);
+    const std::size_t before = all.size();
+    if (section.dot(device::ones()) > 0) add_variants(all, request, section);
+    if (all.size() > before) break;
+  }
   return all;
 }
 
 }  // namespace
 
-extern const Algorithm kDepthwise{.name = "depthwise", .refusal = refusal, .variants = variants};
+extern const Algorithm kDepthwise{.name = "depthwise",
+                                  .fuses = {.statistics = true},
+                                  .refusal = depthwise::refusal,
+                                  .variants = variants};
 
 }  // namespace kiln::conv

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "conv/cost/instructions.h"
+
 namespace kiln::conv::depthwise {
 namespace {
 
@@ -34,7 +36,7 @@ class Designer {
         shape_(request.shape),
         sketch_(sketch),
         cost_(cost),
-        config_(start_config(request, sketch.run, sketch.by_row)) {
+        config_(start_config(request, sketch.section, sketch.run, sketch.by_row)) {
     config_.tiling.size = sketch.tile;
     config_.tiling.stages = sketch.stages;
     runs_ = config_.runs(shape_);
@@ -44,8 +46,12 @@ class Designer {
     if (!assign_threads() || !make_boxes()) return std::nullopt;
     // A second stage is of use only to copies that nothing waits for.
     if (sketch_.stages > 1 && !config_.source.is_async(config_.element_bytes)) return std::nullopt;
+    // Sections need the accumulators to stay, and statistics are of results in registers.
+    if (sections_in_turn() > 1 && (rounds_ > 1 || sketch_.persistent)) return std::nullopt;
+    if (request_.statistics && config_.dest.size.product() != 0) return std::nullopt;
     const Work tile = tile_work();
-    Schedule schedule{config_.tiling, config_.shared_bytes(shape_), sketch_.persistent,
+    const int table = request_.statistics ? config_.moments_table(shape_).bytes() : 0;
+    Schedule schedule{config_.tiling, config_.shared_bytes(shape_) + table, sketch_.persistent,
                       loads_async(request_, config_.source, config_.dest)};
     if (!schedule.fit(request_, count_registers())) return std::nullopt;
     config_.tiling = schedule.tiling;
@@ -55,7 +61,10 @@ class Designer {
  private:
   [[nodiscard]] int threads() const { return config_.tiling.threads; }
   [[nodiscard]] int parts() const {
-    return static_cast<int>(shape_.taps() / config_.unrolled_taps(shape_));
+    return static_cast<int>(config_.tiling.taps(shape_).product() / config_.unrolled_taps(shape_));
+  }
+  [[nodiscard]] i64 sections_in_turn() const {
+    return request_.is_fprop() ? config_.tiling.sections(shape_).product() : 1;
   }
 
   bool assign_threads() {
@@ -82,8 +91,7 @@ class Designer {
     c.source.size[0] = round_up(c.source.size[0], source_vector());
     c.dest = tiled_box(request_, c.tiling, tiled_access(request_));
     if (request_.is_fprop()) {
-      c.filter.size = {shape_.axes[0].filter, shape_.axes[1].filter, shape_.axes[2].filter,
-                       c.tiling.size[kChannel] * shape_.k, 1};
+      c.filter.size = c.tiling.taps(shape_).with(kChannel, c.tiling.size[kChannel] * shape_.k);
       // Threads store their own results if a warp's then lie side by side.
       if (c.dest.along == c.innermost &&
           (c.innermost == kChannel || c.dest.vector % columns == 0)) {
@@ -147,15 +155,16 @@ class Designer {
     const int bytes = c.element_bytes, channels = c.run[kChannel];
     const auto outputs = static_cast<double>(c.run.product());
     const double runs = 1.0 * rounds_ * threads() / 32;
-    const double passes = request_.is_fprop() ? 1.0 * parts() * shape_.source_channels() /
-                                                    c.tiling.reach(shape_, 2).down
-                                              : 1;
+    const double passes = request_.is_fprop()
+                              ? static_cast<double>(shape_.taps()) / c.unrolled_taps(shape_) *
+                                    shape_.source_channels() / c.tiling.reach(shape_, 2).down
+                              : 1;
     const int source_read = spread(c.source, bytes, source_vector() * channels,
                                    [&](int thread) { return first_source(thread); });
     const auto own = [&](int thread) { return first_run(thread); };
     // Unrolled code that outgrows the nearest instruction cache is fetched more slowly.
     const double fetch = 1 + std::max(cost_.instructions - 1700, 0) * 2e-4;
-    Work work = load_work(c.source, threads(), bytes) +
+    Work work = source_work(request_, c.source, threads()) +
                 Work{runs * (45 + passes * cost_.instructions * fetch) + threads(),
                      runs * passes * cost_.reads * source_read};
     if (!request_.is_fprop()) {
@@ -165,6 +174,13 @@ class Designer {
       return work + load_work(c.dest, threads(), bytes);
     }
     work.wavefronts += runs * passes * c.unrolled_taps(shape_) * channels;
+    work.instructions +=
+        runs * outputs * activation_instructions(request_.epilogue.activation, request_);
+    if (sections_in_turn() > 1) {
+      const Work turn = source_work(request_, c.source, threads()) +
+                        load_work(c.filter, threads(), bytes) + Work{.round_trips = 1};
+      work = work + turn * static_cast<double>(sections_in_turn() - 1);
+    }
     if (c.dest.size.product() != 0) {
       const int vector = c.innermost == 0 ? std::gcd(c.run[0], 4) : channels;
       return work + store_work(c.dest, threads(), bytes) +
@@ -173,7 +189,8 @@ class Designer {
     }
     const Box tile{.size = runs_ * c.run, .along = c.innermost, .vector = c.store_vector};
     work.instructions += runs * outputs * (1.5 + 0.5 / c.store_vector);
-    return work + touch_work(tile, bytes, runs * outputs / c.store_vector);
+    return work + touch_work(tile, bytes, runs * outputs / c.store_vector) +
+           moments_work(request_, c.moments_table(shape_), tile.size.product());
   }
 
   // For each run. A filter gradient takes the outputs of one that sticks out singly, while the
@@ -203,14 +220,15 @@ class Designer {
   }
 
   [[nodiscard]] int count_registers() const {
-    // Loads that pass through registers meet a filter gradient's accumulators there.
-    int loading = 40;
+    // Loads that pass through registers meet the accumulators there, if those are kept.
+    int loading = std::max(40, 24 + prologue_registers(request_, config_.source));
     for (const Box* box : {&config_.source, &config_.dest, &config_.filter}) {
       if (box->size.product() == 0 || box->is_async(config_.element_bytes)) continue;
       const i64 words = box->steps(threads()).product() * ceil_div(box->vector, 2);
       loading = std::max(loading, 40 + std::min<int>(words, device::kBatchRegisters));
     }
     if (!request_.is_fprop()) loading += config_.unrolled_taps(shape_) * config_.run[kChannel];
+    if (sections_in_turn() > 1) loading += static_cast<int>(config_.run.product());
     return std::max(cost_.registers, loading) + (request_.runtime_shapes ? 32 : 0);
   }
 
@@ -225,8 +243,9 @@ class Designer {
 
 }  // namespace
 
-Config start_config(const Request& request, const Index& run, bool by_row) {
-  Config config{.run = run,
+Config start_config(const Request& request, const Index& section, const Index& run, bool by_row) {
+  Config config{.tiling = {.section = section},
+                .run = run,
                 .innermost = source_access(request).along,
                 .by_row = by_row,
                 .element_bytes = request.element_bytes()};

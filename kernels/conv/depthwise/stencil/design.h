@@ -19,14 +19,15 @@ struct RunCost {
   int registers = 0;
 };
 
-// The fields of a Config that the request alone decides, for a given run.
-Config start_config(const Request& request, const Index& run, bool by_row);
+// The fields of a Config that the request alone decides, for a given section and run.
+Config start_config(const Request& request, const Index& section, const Index& run, bool by_row);
 RunCost run_cost(const Request& request, const Config& config);
 
 // Counting bank conflicts is slow, so the search leaves it to the last.
 enum class Banks { kIgnored, kCounted, kPadded };
 
 struct Sketch {
+  Index section;
   Index run;
   bool by_row = false;
   Index tile;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "conv/depthwise/stencil/config.h"
-#include "device/core/numeric.cuh"
+#include "device/core/predicated.cuh"
 #include "device/core/sequence.cuh"
 
 namespace kiln::device::depthwise {
@@ -19,22 +19,6 @@ KILN_INLINE bool run_reaches(const Shape& shape, const Index& first, const Index
   return within(0) & within(1);
 }
 
-// 16-bit elements are loaded as words, which takes one instruction to widen each.
-template <int kCount, class T>
-KILN_INLINE Vector<float, kCount> load_widened(const T* from) {
-  Vector<float, kCount> values;
-  if constexpr (kPacksInPairs<T> && kCount > 1) {
-    const auto words = *reinterpret_cast<const Vector<u32, kCount / 2>*>(from);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = widen_half_of<T>(words[i / 2], i % 2);
-  } else {
-    const auto elements = *reinterpret_cast<const Vector<T, kCount>*>(from);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = widen(elements[i]);
-  }
-  return values;
-}
-
 // kCount pixels of kChannels each, from a row of a box. Pixels of one channel that lie side by side
 // are read kVector at a time, and start kLead past `from`, which is aligned for that.
 template <int kCount, int kChannels, int kPitch, int kVector = 1, int kLead = 0, class T>
@@ -43,7 +27,8 @@ KILN_INLINE void read_pixels(float* pixels, const T* from) {
   constexpr int kWidth = kVector * kChannels;
 #pragma unroll
   for (int first = kLead / kVector * kVector; first < kLead + kCount; first += kVector) {
-    const auto values = load_widened<kWidth>(from + first * kPitch);
+    const auto values = widened<T, kWidth>(
+        *reinterpret_cast<const Bits<kWidth * sizeof(T)>*>(from + first * kPitch));
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {
       const int i = (first - kLead) * kChannels + e;
@@ -62,18 +47,20 @@ struct Term {
   bool new_factor = true;
 };
 
-// The terms along one axis of a run, in the order of their sources.
-template <class Layer, int kAxis, int kOutputs>
+// The terms along one axis of a run and the first kTaps taps, in the order of their sources.
+template <class Layer, int kAxis, int kOutputs,
+          int kTaps = Layer::kConfig.tiling.taps(Layer::kShape, kAxis)>
 struct Terms {
-  Term list[kOutputs * Layer::kShape.axes[kAxis].filter];
+  Term list[kOutputs * kTaps];
   int count = 0;
 
   KILN_CONSTEXPR Terms() {
     constexpr Config kConfig = Layer::kConfig;
     constexpr Shape kShape = Layer::kShape;
     constexpr bool kFprop = kShape.pass != Pass::kBackwardFilter;
-    bool seen[kOutputs + kShape.axes[kAxis].filter] = {};
+    bool seen[kOutputs + kTaps] = {};
     kConfig.for_each_meeting(kShape, kAxis, kOutputs, true, [&](const Meeting& m) {
+      if (m.tap >= kTaps) return;
       const int factor = kFprop ? m.tap : m.output;
       list[count++] = {m.source, factor, kFprop ? m.output : m.tap, m.is_first, !seen[factor]};
       seen[factor] = true;
@@ -82,8 +69,10 @@ struct Terms {
 };
 
 // The products of a run of kRows by kColumns outputs, for every pass. It is all straight-line code,
-// which reads and widens each source and factor once, shortly before their first use.
-template <class Layer, int kRows, int kColumns>
+// which reads and widens each source and factor once, shortly before their first use. A
+// filter's last section may have fewer columns of taps than the others.
+template <class Layer, int kRows, int kColumns,
+          int kTapColumns = Layer::kConfig.tiling.taps(Layer::kShape, 0)>
 class Stencil {
   using In = typename Layer::In;
   static constexpr Config kConfig = Layer::kConfig;
@@ -129,7 +118,7 @@ class Stencil {
 
  private:
   static constexpr Terms<Layer, 1, kRows> kDownward{};
-  static constexpr Terms<Layer, 0, kColumns> kSideways{};
+  static constexpr Terms<Layer, 0, kColumns, kTapColumns> kSideways{};
   // Of a row's product `kIndex`, for which the channel runs fastest.
   template <int kIndex, int Term::* kPart>
   static constexpr int kElement =

@@ -15,10 +15,11 @@ class Wgrad {
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr int kColumns = kConfig.run[0], kRows = kConfig.run[1];
   static constexpr int kChannels = kConfig.run[kChannel];
-  static constexpr int kWidth = Layer::kShape.axes[0].filter;
+  static constexpr Index kSection = kConfig.tiling.taps(Layer::kShape);
+  static constexpr int kWidth = kSection[0];
   static constexpr int kTaps = kConfig.unrolled_taps(Layer::kShape);
-  static constexpr int kLoopedRows = kConfig.by_row ? Layer::kShape.axes[1].filter : 1;
-  static constexpr int kParts = Layer::kShape.taps() / kTaps;
+  static constexpr int kLoopedRows = kConfig.by_row ? kSection[1] : 1;
+  static constexpr int kParts = kSection.product() / kTaps;
   static constexpr int kLanes = kConfig.runs(Layer::kShape)[kChannel];
   static constexpr int kSlots = kConfig.slots;
   // How far apart threads are.
@@ -31,7 +32,8 @@ class Wgrad {
       : tiles_(params, shape), shape_(shape) {}
 
   KILN_INLINE void run() {
-    tiles_.for_each([] {}, [&](const In* stage, const Index& corner) { use_tile(stage, corner); });
+    tiles_.for_each([] {},
+                    [&](const In* stage, const Index& corner, u32) { use_tile(stage, corner); });
     __syncthreads();
     add_slots();
   }
@@ -85,8 +87,9 @@ class Wgrad {
 
   KILN_INLINE void add_slots() const {
     constexpr int kPitch = kConfig.acc_pitch();
-    constexpr Index kFilter{kWidth, Layer::kShape.axes[1].filter, Layer::kShape.axes[2].filter,
-                            kLanes * kChannels, 1};
+    constexpr Index kFilter = kSection.with(kChannel, kLanes * kChannels);
+    const Index first =
+        Tiles::first_tap(Tiles::own_section()).with(kChannel, Tiles::first_group() * shape_.k);
     float* rows = reinterpret_cast<float*>(shared_memory());
 #pragma unroll
     for (int i = 0; i < kChannels * kTaps; ++i)
@@ -101,8 +104,7 @@ class Wgrad {
       float sum = 0;
 #pragma unroll 16
       for (int slot = 0; slot < kSlots; ++slot) sum += from[slot * kSlotStep];
-      tiles_.store_tap(unravel(index, kFilter, 0) + Index{0, 0, 0, Tiles::first_group() * shape_.k},
-                       sum);
+      tiles_.store_tap(first + unravel(index, kFilter, 0), sum);
     }
   }
 

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "conv/cost/model.h"
+#include "conv/launch/step.h"
+#include "device/store/box_moments.h"
+
+// The host's half of device/load/box_prologue.cuh and device/store/box_moments.cuh.
+namespace kiln::conv {
+
+// What a part takes for each box or tile, summed over a CTA's warps.
+struct FusionWork {
+  double instructions = 0;
+  double wavefronts = 0;  // of shared memory and the L1
+
+  FusionWork operator*(double share) const { return {share * instructions, share * wavefronts}; }
+};
+
+// Each is nothing if the request lacks the part.
+FusionWork prologue_work(const Request& request, const device::Box& box, int threads);
+int prologue_registers(const Request& request, const device::Box& box);
+FusionWork moments_work(const Request& request, const device::MomentsTable& table, i64 outputs);
+
+// The slots of a kernel whose CTAs take every `stride`th of `count` tiles, and their merge. With no
+// statistics, it adds nothing.
+class MomentSlots {
+ public:
+  MomentSlots(const Request& request, const device::Index& count, i64 stride);
+
+  [[nodiscard]] std::size_t workspace() const;
+  [[nodiscard]] bool fits() const { return workspace() <= request_.workspace_limit; }
+  [[nodiscard]] Cost cost() const;
+  // That kernel's step, and the merge.
+  [[nodiscard]] Steps finish(Step first) const;
+
+ private:
+  const Request& request_;
+  i64 slots_ = 0;
+};
+
+}  // namespace kiln::conv
