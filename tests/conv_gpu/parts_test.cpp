@@ -56,7 +56,7 @@ struct Demand {
 
 // Cases with many parts are taken first, so that few are needed.
 std::vector<Case> cases_with_each_part(const DeviceInfo& device, const Demand& demand) {
-  constexpr std::uint64_t kSeeds = 6000;
+  constexpr std::uint64_t kSeeds = 20'000;
   const std::uint64_t first = setting("KILN_TEST_FIRST", 0);
   std::multimap<std::size_t, Case, std::greater<>> pool;
   for (std::uint64_t seed = first; seed < first + kSeeds; ++seed) {

@@ -28,14 +28,11 @@ class FindCheck : public ::testing::Test {
   // What the bench for `asked` says of a kernel that computes `computed`.
   std::string verdict(const Problem& asked, const Problem& computed, std::string_view algorithm) {
     const Request request = make_request(validated(asked), manager.device());
-    const auto run = [&](const Request& of, std::string_view name) {
-      return Executable(manager, "", rank_choices(of, name).front().build(of).value());
-    };
-    const bool sums_bias = asked.pass == Pass::kBackwardBias;
-    const Executable candidate =
-        run(make_request(validated(computed), manager.device()), algorithm);
-    const Executable baseline = run(without_activation(request), sums_bias ? "" : "direct");
-    Bench bench(manager, request, nullptr, candidate.workspace() + baseline.workspace(), nullptr);
+    const Request other = make_request(validated(computed), manager.device());
+    const Executable candidate(manager, "",
+                               rank_choices(other, algorithm).front().build(other).value());
+    const Executable baseline(manager, "", baseline_steps(request));
+    Bench bench(manager, request, nullptr, candidate.workspace(), nullptr);
     bench.set_expected(baseline);
     return bench.check(candidate);
   }
@@ -86,6 +83,41 @@ TEST_F(FindCheck, APairIsCheckedWithItsSecondScalars) {
   EXPECT_NE(verdict(pair, unbiased, ""), "");
 }
 
+// A decoder's layer, with all that it may have.
+Problem with_every_part(const Layer& layer) {
+  Problem problem = layer;
+  problem.prologue = {
+      .a = true, .b = true, .per = Per::kImageAndChannel, .activation = Activation::kSilu};
+  problem.channel_norm = {.weight = true, .activation = Activation::kLeakyRelu};
+  problem.statistics = {.norm_groups = 4, .affine = true};
+  return problem;
+}
+
+TEST_F(FindCheck, EachOutputIsChecked) {
+  const Problem asked = with_every_part(small(kF16));
+  const auto verdict_after = [&](const auto& change) {
+    Problem computed = asked;
+    change(computed);
+    return verdict(asked, computed, "");
+  };
+  EXPECT_EQ(verdict(asked, asked, ""), "");
+  EXPECT_THAT(verdict_after([](Problem& p) { p.prologue->a = false; }), HasSubstr("of y is"));
+  EXPECT_THAT(verdict_after([](Problem& p) { p.channel_norm->weight = false; }),
+              HasSubstr("of normalized is"));
+  EXPECT_THAT(verdict_after([](Problem& p) { p.statistics.reset(); }), HasSubstr("of mean is"));
+  EXPECT_THAT(verdict_after([](Problem& p) { p.statistics->norm_groups = 1; }),
+              HasSubstr("of next_a is"));
+}
+
+TEST_F(FindCheck, ANormInPlaceIsCheckedWithWhatComesBeforeIt) {
+  Problem asked = small(kF16, {.activation = Activation::kRelu});
+  asked.channel_norm = {.norm = Norm::kLayer, .in_place = true};
+  EXPECT_EQ(verdict(asked, asked, ""), "");
+  Problem linear = asked;
+  linear.epilogue.activation = Activation::kIdentity;
+  EXPECT_NE(verdict(asked, linear, ""), "");
+}
+
 // Too long for the emulator.
 TEST_F(FindCheck, AtFullSizeEveryCandidateIsTimed) {
   const Layer tf32_tanh{.type = kF32,
@@ -102,8 +134,15 @@ TEST_F(FindCheck, AtFullSizeEveryCandidateIsTimed) {
   const Layer long_filter{.type = kF32, .x = {16, 1, 30000}, .w = {1, 1, 2048}, .window = {}};
   const Layer pair{
       .type = kBF16, .epilogue = {.activation = Activation::kGelu}, .second_channels = 64};
-  for (const Layer& layer : {tf32_tanh, long_sums, tf32_sums, long_filter, pair}) {
-    const std::vector<FindResult> results = find(manager, layer, {}, {.max_candidates = 12});
+  const Layer upsampling{.type = kBF16, .window = {.pad_low = {1}, .upsample = {2}}};
+  const Layer reflecting{.pass = Pass::kBackwardData,
+                         .window = {.pad_low = {1}, .padding = Padding::kReflect}};
+  Problem in_place = with_every_part(reflecting);
+  in_place.channel_norm->in_place = true;
+  for (const Problem& problem :
+       std::vector<Problem>{tf32_tanh, long_sums, tf32_sums, long_filter, pair, in_place,
+                            with_every_part(upsampling), with_every_part(pair)}) {
+    const std::vector<FindResult> results = find(manager, problem, {}, {.max_candidates = 12});
     EXPECT_GT(results.size(), 1U);
     for (const FindResult& result : results) {
       EXPECT_EQ(result.status, FindResult::Status::kOk)

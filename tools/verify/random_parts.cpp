@@ -82,7 +82,7 @@ void add_fusions(Dice& dice, const Parts& parts, bool exact, Call& call) {
 }
 
 Parts random_parts(Dice& dice) {
-  const std::int64_t certain = dice.between(0, 4);
+  const int certain = dice.among({0, 0, 1, 2, 3, 4});  // most kernels take only a prologue
   const int chance = dice.among({0, 0, 30, 70});
   const auto has = [&](int part) { return dice.percent(chance) || part == certain; };
   return {has(0), has(1), has(2), has(3), has(4)};

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "conv/plan/find/config.h"
+#include "conv/plan/selection.h"
 #include "conv/problem/layout.h"
 #include "kiln/error.h"
 
@@ -39,13 +40,19 @@ KernelPack helper_pack(const std::string& name, DataType type) {
         .entry = fmt::format("kiln::device::tuning::{}<kiln::device::Element>", name)}});
 }
 
+bool normalizes_in_place(const Request& request) {
+  return request.channel_norm && request.channel_norm->config.in_place;
+}
+
 // It depends on the output's type and activation alone, so that layers share it.
-KernelPack comparison_pack(const Request& request) {
-  const Request last = request.last();
-  const Request layer{.epilogue = {.activation = last.epilogue.activation,
-                                   .propagate_nan = last.epilogue.propagate_nan},
-                      .expression = last.expression,
-                      .out = last.out};
+KernelPack comparison_pack(const Request& request, const Operand& output) {
+  Request layer{.out = output};
+  if (output.id == request.out.id && !normalizes_in_place(request)) {
+    const Request last = request.last();
+    layer.epilogue = {.activation = last.epilogue.activation,
+                      .propagate_nan = last.epilogue.propagate_nan};
+    layer.expression = last.expression;
+  }
   return make_pack(
       instantiate({"tuning", "conv/plan/find/kernel.cuh", "{}"}, layer).text,
       {{.name = "compare", .entry = "kiln::device::tuning::compare<kiln::device::Layer>"}});
@@ -53,8 +60,8 @@ KernelPack comparison_pack(const Request& request) {
 
 // A few roundings of the output, or of TF32's inputs, or what a long sum in another order can
 // differ by.
-double tolerance(const Request& request) {
-  switch (request.out.view.type) {
+double tolerance(const Request& request, const Operand& output) {
+  switch (output.view.type) {
     case DataType::kF16: return 0x1p-8;
     case DataType::kBF16: return 0x1p-6;
     case DataType::kF64: return 0x1p-36;
@@ -77,12 +84,29 @@ double amplitude(const Request& request, OperandId input) {
   return 1;
 }
 
-device::Scalars scalars_for(const Request& request) {
-  return {.beta = request.z ? 1.0 : 0.0,
-          .coefficient = default_coefficient(static_cast<Activation>(request.epilogue.activation))};
+// The centre and the amplitude of an input's random values. Factors stay away from zero, which
+// would hide a channel, and so does whatever an expression may divide by.
+std::pair<double, double> range_of(const Request& request, OperandId input) {
+  const bool is_factor = input == kPrologueA || input == kChannelNormWeight ||
+                         input == kNormWeight ||
+                         (input == kPrologueB && !request.prologue->expression.empty());
+  return is_factor ? std::pair(1.0, 0.5) : std::pair(0.0, amplitude(request, input));
 }
 
-}  // namespace
+// The large epsilon keeps a norm from magnifying the roundings of a pixel that is nearly flat.
+device::Scalars scalars_for(const Request& request) {
+  const auto coefficient_of = [](device::Activation activation) {
+    return default_coefficient(static_cast<Activation>(activation));
+  };
+  device::Scalars scalars{.beta = request.z ? 1.0 : 0.0,
+                          .coefficient = coefficient_of(request.epilogue.activation),
+                          .epsilon = 2};
+  if (request.prologue)
+    scalars.prologue_coefficient = coefficient_of(request.prologue->config.activation);
+  if (request.channel_norm)
+    scalars.norm_coefficient = coefficient_of(request.channel_norm->config.activation);
+  return scalars;
+}
 
 Request without_activation(Request request) {
   if (request.second) {
@@ -95,11 +119,51 @@ Request without_activation(Request request) {
   return request;
 }
 
+// With run-time shapes, one compile serves every size of a layer.
+Request plainly(Request request) {
+  request.runtime_shapes = true;
+  request.workspace_limit = 0;
+  return request;
+}
+
+void append_pass(Steps& steps, const Rewrite& pass, const Request& request) {
+  for (Step& step : pass.after.steps(plainly(request))) {
+    step.kernel.serves_many_sizes = true;
+    steps.push_back(std::move(step));
+  }
+}
+
+// They write the other outputs from the main one.
+Steps pass_steps(const Request& request) {
+  Steps steps;
+  if (request.channel_norm && !normalizes_in_place(request)) append_pass(steps, kNormPass, request);
+  if (request.statistics) append_pass(steps, kStatisticsPass, request);
+  return steps;
+}
+
+}  // namespace
+
+Steps baseline_steps(const Request& request) {
+  Request plain = plainly(normalizes_in_place(request) ? request : without_activation(request));
+  plain.channel_norm.reset();
+  plain.statistics.reset();
+  const bool sums_bias = request.shape.pass == device::Pass::kBackwardBias;
+  Steps steps =
+      rank_choices(plain, sums_bias ? kBiasSum.name : kDirect.name).front().build(plain).value();
+  if (normalizes_in_place(request)) append_pass(steps, kNormPass, request);
+  return steps;
+}
+
 void Bench::prepare(KernelManager& manager, const Request& request) {
   const Arch arch = request.device.arch;
-  manager.compile_async(helper_pack("fill", request.type), "fill", arch);
-  manager.compile_async(helper_pack("measure", request.out.view.type), "measure", arch);
-  manager.compile_async(comparison_pack(request), "compare", arch);
+  for (const Operand& input : request.inputs())
+    manager.compile_async(helper_pack("fill", input.view.type), "fill", arch);
+  for (const Operand& output : request.outputs()) {
+    manager.compile_async(helper_pack("measure", output.view.type), "measure", arch);
+    manager.compile_async(comparison_pack(request, output), "compare", arch);
+  }
+  for (const Step& step : pass_steps(request))
+    manager.compile_async(make_pack(step.kernel), step.kernel.name, arch);
 }
 
 Bench::Bench(KernelManager& manager, const Request& request, const Operands* callers,
@@ -108,9 +172,11 @@ Bench::Bench(KernelManager& manager, const Request& request, const Operands* cal
       request_(request),
       first_scalars_(scalars_for(request)),
       last_scalars_(scalars_for(request.last())),
-      stream_(OwnedStream::beside(stream, manager.options().device)) {
-  const std::vector<Operand> inputs = request.inputs();
-  const std::size_t output_bytes = room_for(span_bytes(request.out));
+      stream_(OwnedStream::beside(stream, manager.options().device)),
+      passes_(manager, "", pass_steps(request)) {
+  const std::vector<Operand> inputs = request.inputs(), outputs = request.outputs();
+  std::size_t output_bytes = 0;
+  for (const Operand& output : outputs) output_bytes += room_for(span_bytes(output));
   std::size_t set_bytes = output_bytes;
   for (const Operand& input : inputs) set_bytes += room_for(span_bytes(input));
   const std::size_t least_sets = set_bytes > 8 * kRotatedBytes ? 1 : 2;
@@ -121,23 +187,26 @@ Bench::Bench(KernelManager& manager, const Request& request, const Operands* cal
       callers != nullptr && callers->workspace() && callers->workspace_size() >= workspace;
   const std::size_t workspace_bytes = borrows ? 0 : room_for(workspace);
   memory_ =
-      DeviceBuffer(timed_.size() * set_bytes + output_bytes + workspace_bytes + kGranule, stream_);
+      DeviceBuffer(timed_.size() * set_bytes + output_bytes + workspace_bytes + 2 * kGranule, stream_);
 
   DevicePtr next = memory_.get();
   const auto take = [&](std::size_t bytes) {
     return std::exchange(next, next + static_cast<std::int64_t>(bytes));
   };
-  sums_ = take(output_bytes);
-  tally_ = take(kGranule);
+  sums_ = take(room_for(span_bytes(request.out)));
+  tallies_ = take(2 * kGranule);
   const DevicePtr scratch = borrows ? callers->workspace() : take(workspace_bytes);
-  for (Operands& set : timed_)
-    set.set(request.out.id, take(output_bytes)).workspace(scratch, workspace);
+  for (Operands& set : timed_) {
+    set.workspace(scratch, workspace);
+    for (const Operand& output : outputs) set.set(output.id, take(room_for(span_bytes(output))));
+  }
   checked_ = timed_[0];
   for (const Operand& input : inputs) {
     const std::size_t each = room_for(span_bytes(input));
     const auto count = static_cast<long long>(timed_.size() * each / size_of(input.view.type));
+    const auto [centre, spread] = range_of(request, input.id);
     manager.get(helper_pack("fill", input.view.type), "fill")
-        ->launch(kSweep, stream_, next, count, amplitude(request, input.id));
+        ->launch(kSweep, stream_, next, count, centre, spread);
     if (callers == nullptr) {
       checked_.set(input.id, next);
       for (Operands& set : timed_) set.set(input.id, take(each));
@@ -148,35 +217,65 @@ Bench::Bench(KernelManager& manager, const Request& request, const Operands* cal
       timed_[0].set(input.id, theirs);
     }
   }
+  for (const Operand& input : inputs) expected_.set(input.id, checked_.at(input.id));
+  expected_.set(request.out.id, checked_.at(request.out.id));
+  for (const Operand& output : std::span(outputs).subspan(1))
+    expected_.set(output.id, take(room_for(span_bytes(output))));
   if (callers != nullptr) synchronize(stream);  // it may still be writing the inputs
 }
 
 void Bench::run_once(const Executable& executable) {
-  fill_bytes(checked_.at(request_.out.id), kNanByte, span_bytes(request_.out), stream_);
+  for (const Operand& output : request_.outputs())
+    fill_bytes(checked_.at(output.id), kNanByte, span_bytes(output), stream_);
   executable.run(checked_, first_scalars_, stream_, last_scalars_);
+}
+
+Bench::Expected Bench::expected(const Operand& output) const {
+  if (output.id == request_.out.id) return {sums_, tallies_};
+  return {expected_.at(output.id), tallies_ + kGranule};
+}
+
+void Bench::measure(const Operand& output) {
+  const auto [values, tally] = expected(output);
+  fill_bytes(tally, 0, sizeof(Tally), stream_);
+  manager_.get(helper_pack("measure", output.view.type), "measure")
+      ->launch(kSweep, stream_, values, span_elements(output), tally);
+}
+
+std::string Bench::compare(const Operand& output) {
+  const auto [values, on_device] = expected(output);
+  fill_bytes(on_device + offsetof(Tally, wrong), 0, sizeof(Tally::wrong), stream_);
+  manager_.get(comparison_pack(request_, output), "compare")
+      ->launch(kSweep, stream_, values, checked_.at(output.id), span_elements(output),
+               last_scalars_.coefficient, tolerance(request_, output), on_device);
+  Tally tally;
+  copy_to_host(&tally, on_device, sizeof tally, stream_);
+  if (tally.wrong == 0) return {};
+  return fmt::format(
+      "{} outputs are wrong: that at offset {} of {} is {:.4g}, but the plain kernels give {:.4g}",
+      tally.wrong, tally.offset, output.view.name, tally.actual, tally.expected);
 }
 
 void Bench::set_expected(const Executable& baseline) {
   run_once(baseline);
   copy_on_device(sums_, checked_.at(request_.out.id), span_bytes(request_.out), stream_);
-  fill_bytes(tally_, 0, sizeof(Tally), stream_);
-  manager_.get(helper_pack("measure", request_.out.view.type), "measure")
-      ->launch(kSweep, stream_, sums_, span_elements(request_.out), tally_);
-  compare_ = manager_.get(comparison_pack(request_), "compare");
+  measure(request_.out);
 }
 
 std::string Bench::check(const Executable& candidate) {
   run_once(candidate);
-  fill_bytes(tally_ + offsetof(Tally, wrong), 0, sizeof(Tally::wrong), stream_);
-  compare_->launch(kSweep, stream_, sums_, checked_.at(request_.out.id),
-                   span_elements(request_.out), last_scalars_.coefficient, tolerance(request_),
-                   tally_);
-  Tally tally;
-  copy_to_host(&tally, tally_, sizeof tally, stream_);
-  if (tally.wrong == 0) return {};
-  return fmt::format(
-      "{} outputs are wrong: that at offset {} is {:.4g}, but the direct kernel gives {:.4g}",
-      tally.wrong, tally.offset, tally.actual, tally.expected);
+  std::string fault = compare(request_.out);
+  const std::vector<Operand> outputs = request_.outputs();
+  const auto others = std::span(outputs).subspan(1);
+  for (const Operand& output : others)
+    fill_bytes(expected_.at(output.id), kNanByte, span_bytes(output), stream_);
+  passes_.run(expected_, first_scalars_, stream_, last_scalars_);
+  for (const Operand& output : others) {
+    if (!fault.empty()) break;
+    measure(output);
+    fault = compare(output);
+  }
+  return fault;
 }
 
 double Bench::time_us(const Executable& candidate) {

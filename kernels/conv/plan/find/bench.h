@@ -9,8 +9,9 @@
 
 namespace kiln::conv {
 
-// `request` without the activation of its output.
-Request without_activation(Request request);
+// What candidates are compared with: the plainest kernel, without the activation of its output. A
+// channel norm in place hides that output, and so is part of it, and the activation with it.
+Steps baseline_steps(const Request& request);
 
 // Where find() runs its candidates. They write only to buffers of the bench's own.
 class Bench {
@@ -23,14 +24,23 @@ class Bench {
   Bench(KernelManager& manager, const Request& request, const Operands* callers,
         std::size_t workspace, Stream stream);
 
-  // `baseline` runs without_activation(request).
+  // `baseline` runs baseline_steps().
   void set_expected(const Executable& baseline);
-  // What is wrong with the candidate's output, or nothing.
+  // What is wrong with the candidate's outputs, or nothing. All but the main one are compared
+  // with what the plain passes make of the candidate's own main output.
   [[nodiscard]] std::string check(const Executable& candidate);
   [[nodiscard]] double time_us(const Executable& candidate);
 
  private:
+  struct Expected {
+    DevicePtr values;
+    DevicePtr tally;
+  };
+
+  [[nodiscard]] Expected expected(const Operand& output) const;
   void run_once(const Executable& executable);
+  void measure(const Operand& output);
+  [[nodiscard]] std::string compare(const Operand& output);
 
   KernelManager& manager_;
   const Request& request_;
@@ -38,11 +48,12 @@ class Bench {
   device::Scalars last_scalars_;
   OwnedStream stream_;
   DeviceBuffer memory_;
+  Executable passes_;
   Operands checked_;
+  Operands expected_;  // checked_, with other buffers for all the outputs but the main one
   std::vector<Operands> timed_;  // rotated through, so that the L2 isn't what is timed
   DevicePtr sums_;
-  DevicePtr tally_;
-  std::shared_ptr<Kernel> compare_;
+  DevicePtr tallies_;  // the main output's, and one that the others take in turn
 };
 
 }  // namespace kiln::conv

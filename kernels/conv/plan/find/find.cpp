@@ -20,18 +20,9 @@ using Status = FindResult::Status;
 bool inputs_are_aligned(const Request& request, const Operands* operands) {
   if (operands == nullptr) return true;
   return std::ranges::all_of(request.inputs(), [&](const Operand& input) {
-    return input.view.shape.size() == 1 ||
+    return input.view.shape.size() <= 2 ||
            required(*operands, input.id, input.view.name).address() % kVectorBytes == 0;
   });
-}
-
-// The plainest kernel. With run-time shapes, one compile serves every size of a layer.
-Choice baseline_choice(Request& request) {
-  request.runtime_shapes = true;
-  request.workspace_limit = 0;
-  return rank_choices(request, request.shape.pass == device::Pass::kBackwardBias ? kBiasSum.name
-                                                                                 : kDirect.name)
-      .front();
 }
 
 void start_compiling(KernelManager& manager, const Executable& executable, Arch arch) {
@@ -63,9 +54,7 @@ std::vector<FindResult> find(KernelManager& manager, const Problem& problem,
   Request request = make_request(valid, device, options);
   request.aligned = inputs_are_aligned(request, find_options.operands);
 
-  Request plain = without_activation(request);
-  const Choice plainest = baseline_choice(plain);
-  const Executable baseline(manager, plainest.name(), plainest.build(plain).value());
+  const Executable baseline(manager, "baseline", baseline_steps(request));
   start_compiling(manager, baseline, device.arch);
   Bench::prepare(manager, request);
 

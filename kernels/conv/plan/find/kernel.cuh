@@ -9,13 +9,13 @@ namespace kiln::device::tuning {
 KILN_INLINE i64 first_element() { return blockIdx.x * i64{blockDim.x} + threadIdx.x; }
 KILN_INLINE i64 grid_threads() { return i64{gridDim.x} * blockDim.x; }
 
-// Uniform in [-amplitude, amplitude).
+// Uniform within `amplitude` of `centre`.
 template <class T>
-__global__ void fill(T* to, i64 count, float amplitude) {
+__global__ void fill(T* to, i64 count, float centre, float amplitude) {
   for (i64 i = first_element(); i < count; i += grid_threads()) {
     u64 bits = (reinterpret_cast<u64>(to) + i) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 29) * 0xbf58476d1ce4e5b9;
-    to[i] = narrow<T>(static_cast<int>(bits >> 32) * 0x1p-31F * amplitude);
+    to[i] = narrow<T>(centre + static_cast<int>(bits >> 32) * 0x1p-31F * amplitude);
   }
 }
 
