@@ -18,7 +18,7 @@ bool same_bytes(const HostTensor& a, const HostTensor& b) {
   return std::memcmp(a.data(), b.data(), a.bytes()) == 0;
 }
 
-class ConvApi : public testing::TestWithParam<const char*> {
+class ConvApi : public ::testing::TestWithParam<const char*> {
  protected:
   void SetUp() override { KILN_REQUIRE_GPU(); }
 
@@ -192,7 +192,7 @@ TEST(ConvPair, FusedUnfusedAndReferenceAreEqual) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Passes, ConvApi,
-                         testing::Values("fwd_bias_residual_relu", "dgrad", "wgrad", "bgrad"),
+                         ::testing::Values("fwd_bias_residual_relu", "dgrad", "wgrad", "bgrad"),
                          [](const auto& info) { return std::string(info.param); });
 
 }  // namespace

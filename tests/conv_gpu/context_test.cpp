@@ -14,7 +14,7 @@ namespace {
 
 using test::GreenContext;
 
-class ConvContexts : public testing::TestWithParam<const char*> {
+class ConvContexts : public ::testing::TestWithParam<const char*> {
  protected:
   void SetUp() override { KILN_REQUIRE_GPU(); }
 
@@ -92,7 +92,7 @@ TEST_P(ConvContexts, APlanIsAddedToAGraphAndUpdated) {
   EXPECT_TRUE(rigs[2].is_right());
 }
 
-INSTANTIATE_TEST_SUITE_P(Passes, ConvContexts, testing::Values("fwd_bias_residual_relu", "wgrad"),
+INSTANTIATE_TEST_SUITE_P(Passes, ConvContexts, ::testing::Values("fwd_bias_residual_relu", "wgrad"),
                          [](const auto& info) { return std::string(info.param); });
 
 }  // namespace

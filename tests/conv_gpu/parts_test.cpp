@@ -7,6 +7,7 @@
 
 #include "conv/plan/registry.h"
 #include "conv_gpu/random_case.h"
+#include "formats/table.h"
 
 // Problems with a prologue, a padding mode, upsampling, a channel norm or statistics.
 namespace kiln::testing {
@@ -96,6 +97,22 @@ std::vector<Case> cases_with_each_part(const DeviceInfo& device, const Demand& d
   return cases;
 }
 
+// It compiles nothing, and so reaches many more problems than can be run.
+TEST(ConvParts, EachProblemHasAPlanAndFallbacks) {
+  KernelManager manager({.cache_dir = "off", .tune = false});
+  const std::int64_t first = setting("KILN_TEST_FIRST", 0);
+  for (std::int64_t seed = first; seed < first + setting("KILN_TEST_PROBLEMS", 150); ++seed) {
+    Case test = random_case_with_parts(seed);
+    test.options.device = DeviceInfo::named(seed % 4 == 0 ? "sm_80" : "h100");
+    SCOPED_TRACE(test.name + ": " + describe(test.call.problem));
+    EXPECT_NO_THROW({
+      const conv::Plan plan(manager, test.call.problem, test.options);
+      EXPECT_LE(plan.workspace_size(), test.options.workspace_limit);
+      EXPECT_FALSE(plan.kernels(true).empty());
+    });
+  }
+}
+
 TEST(ConvParts, RandomProblems) {
   std::vector<Case> cases;
   const std::int64_t first = setting("KILN_TEST_FIRST", 0);
@@ -120,6 +137,25 @@ TEST(ConvParts, EachAlgorithmWithEachPart) {
   if (!device) GTEST_SKIP() << "no GPU";
   run_suite(
       cases_with_each_part(*device, {.each = setting("KILN_TEST_EACH", 1), .most_work = 1e7}));
+}
+
+// Millions of values in a channel, and persistent kernels that go from one image to the next.
+TEST(ConvParts, AMeanOf1000DeviationsAtFullSize) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(
+           "name,   n, c,  k,   input,    filter, pad, groups, dtype, layout,        passes, "
+           "statistics, norm_groups\n"
+           "image,  2, 32, 64,  512x500,  3,      1,   1,  f16,  channels_last,  fwd, image, 8\n"
+           "batch,  90, 64, 128, 28x27,   1,      0,   1,  tf32, channels_last,  fwd, channel, "
+           "128\n"
+           "volume, 3, 32, 32,  9x60x61,  3,      1,   1,  bf16, channels_last,  fwd, image, 1\n"
+           "planes, 2, 16, 16,  700x640,  3,      1,   1,  f32,  channels_first, fwd, image, 16\n"
+           "lines,  5, 64, 64,  40000,    5,      2,   64, f16,  channels_last,  fwd, image, 4\n",
+           "far")) {
+    cases.push_back({.name = row.name, .call = {row.problem}, .seed = cases.size()});
+    move_mean_far(cases.back());
+  }
+  run_suite(cases);
 }
 
 }  // namespace

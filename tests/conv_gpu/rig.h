@@ -33,9 +33,10 @@ struct Rig {
   void execute(const Plan& plan) const {
     plan.execute(device.operands(kWorkspace), stream, device.execute_options());
   }
-  [[nodiscard]] testing::AssertionResult is_right() const {
+  [[nodiscard]] ::testing::AssertionResult is_right() const {
     const tools::Verdict verdict = device.check(expectation, kWorkspace);
-    return testing::AssertionResult(verdict.ok() && !expectation.all_zero()) << verdict.describe();
+    return ::testing::AssertionResult(verdict.ok() && !expectation.all_zero())
+           << verdict.describe();
   }
 
   OwnedStream stream;

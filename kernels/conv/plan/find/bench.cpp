@@ -186,8 +186,8 @@ Bench::Bench(KernelManager& manager, const Request& request, const Operands* cal
   const bool borrows =
       callers != nullptr && callers->workspace() && callers->workspace_size() >= workspace;
   const std::size_t workspace_bytes = borrows ? 0 : room_for(workspace);
-  memory_ =
-      DeviceBuffer(timed_.size() * set_bytes + output_bytes + workspace_bytes + 2 * kGranule, stream_);
+  memory_ = DeviceBuffer(timed_.size() * set_bytes + output_bytes + workspace_bytes + 2 * kGranule,
+                         stream_);
 
   DevicePtr next = memory_.get();
   const auto take = [&](std::size_t bytes) {
