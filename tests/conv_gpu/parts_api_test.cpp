@@ -137,6 +137,13 @@ TEST_F(ConvPartsApi, RefusesAMissingOperandAndAnOutputThatOverlapsAnother) {
   }
 }
 
+TEST(ConvPartsPlan, HasFallbacksForAnEmptyBatch) {
+  KernelManager manager({.cache_dir = "off"});
+  const Problem empty = decoder_layer({0, 5, 7});
+  const Plan plan(manager, decoder_layer(), testing::on("h100"));
+  EXPECT_LE(plan.workspace_size({empty.x, empty.y}), plan.workspace_size());
+}
+
 TEST(ConvPartsPlan, SaysWhichPartsAreFused) {
   KernelManager manager({.cache_dir = "off"});
   const auto described = [&](const Problem& problem, const std::string& algorithm) {

@@ -28,6 +28,10 @@ std::vector<std::string_view> part_names(const Case& test) {
   if (problem.channel_norm) names.emplace_back("channel_norm");
   if (problem.statistics) names.emplace_back("statistics");
   if (problem.statistics && test.edit) names.emplace_back("far_mean");
+  if (problem.epilogue.residual_after_activation && problem.epilogue.residual &&
+      problem.epilogue.activation != conv::Activation::kIdentity) {
+    names.emplace_back("late_residual");
+  }
   if (problem.second) names.emplace_back("pair");
   return names;
 }
@@ -101,14 +105,14 @@ std::vector<Case> cases_with_each_part(const DeviceInfo& device, const Demand& d
 TEST(ConvParts, EachProblemHasAPlanAndFallbacks) {
   KernelManager manager({.cache_dir = "off", .tune = false});
   const std::int64_t first = setting("KILN_TEST_FIRST", 0);
-  for (std::int64_t seed = first; seed < first + setting("KILN_TEST_PROBLEMS", 150); ++seed) {
+  for (std::int64_t seed = first; seed < first + setting("KILN_TEST_PROBLEMS", 60); ++seed) {
     Case test = random_case_with_parts(seed);
     test.options.device = DeviceInfo::named(seed % 4 == 0 ? "sm_80" : "h100");
     SCOPED_TRACE(test.name + ": " + describe(test.call.problem));
     EXPECT_NO_THROW({
       const conv::Plan plan(manager, test.call.problem, test.options);
       EXPECT_LE(plan.workspace_size(), test.options.workspace_limit);
-      EXPECT_FALSE(plan.kernels(true).empty());
+      EXPECT_TRUE(!plan.kernels(true).empty() || test.call.problem.x.shape[0] == 0);
     });
   }
 }

@@ -118,6 +118,15 @@ TEST_F(FindCheck, ANormInPlaceIsCheckedWithWhatComesBeforeIt) {
   EXPECT_NE(verdict(asked, linear, ""), "");
 }
 
+TEST_F(FindCheck, AResidualAfterTheActivationIsNotActivated) {
+  Problem early = small(kF16, {.activation = Activation::kRelu});
+  early.epilogue.residual = early.y;
+  Problem late = early;
+  late.epilogue.residual_after_activation = true;
+  EXPECT_EQ(verdict(late, late, ""), "");
+  EXPECT_NE(verdict(late, early, ""), "");
+}
+
 // Too long for the emulator.
 TEST_F(FindCheck, AtFullSizeEveryCandidateIsTimed) {
   const Layer tf32_tanh{.type = kF32,

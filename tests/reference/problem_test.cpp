@@ -193,6 +193,7 @@ TEST(Describe, TellsEveryFieldApartOnOneLine) {
       [](Problem& p) { p.epilogue.residual = p.y; },
       [](Problem& p) { p.epilogue.activation = Activation::kGelu; },
       [](Problem& p) { p.epilogue.propagate_nan = false; },
+      [](Problem& p) { p.epilogue.residual_after_activation = true; },
       [](Problem& p) { p.math = MathMode::kAllowTf32; },
       [](Problem& p) { p.second = pointwise(); },
       [](Problem& p) { p.second = pointwise(), p.second->epilogue.bias = true; },

@@ -97,6 +97,8 @@ TEST(Reference, AppliesTheEpilogueInItsOrder) {
   EXPECT_EQ(compute(problem, operands), (Values{105 + 10 + 1000, 0}));
   EXPECT_EQ(compute(problem, operands, {.alpha = 2, .beta = 3, .gamma = 4}),
             (Values{210 + 30 + 4000, 0}));
+  problem.epilogue.residual_after_activation = true;
+  EXPECT_EQ(compute(problem, operands, {.beta = -200}), (Values{105 + 1000 - 2000, -200}));
 }
 
 TEST(Reference, ReadsTheOldOutputOnlyWithBeta) {

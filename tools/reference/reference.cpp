@@ -175,10 +175,17 @@ ReferenceValue finish(const Stage& stage, const Dims& index, const ReferenceSum&
   const double z = stage.beta == 0 ? 0
                                    : stage.beta * load_element(stage.output.type, stage.z,
                                                                offset_of(index, stage.z_strides));
-  const double v = gain * sum.value + z + bias;
+  const bool z_last = epilogue.residual_after_activation;
+  const double v = gain * sum.value + (z_last ? 0 : z) + bias;
   ReferenceValue result{.value =
                             stage.activation(std::isnan(v) && !epilogue.propagate_nan ? 0 : v)};
-  if (!std::isfinite(v)) return result;
+  if (z_last) result.value += z;
+  if (!std::isfinite(v) || !std::isfinite(result.value)) {
+    // An infinity may end as a finite value, to which z is then added.
+    if (z_last && std::isfinite(result.value))
+      result.error = 2 * roundoff(stage) * (std::abs(result.value) + std::abs(z));
+    return result;
+  }
 
   const double slope = stage.activation.slope();
   const double magnitude = slope * (std::abs(gain * sum.value) + std::abs(z) + std::abs(bias));

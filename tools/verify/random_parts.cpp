@@ -77,6 +77,12 @@ void add_fusions(Dice& dice, const Parts& parts, bool exact, Call& call) {
   if (parts.prologue) add_prologue(dice, exact, call);
   if (parts.channel_norm) add_channel_norm(dice, call);
   if (parts.statistics) add_statistics(dice, call.problem);
+  conv::Problem& problem = call.problem;
+  for (conv::Epilogue* epilogue :
+       {&problem.epilogue, problem.second ? &problem.second->epilogue : nullptr}) {
+    if (epilogue != nullptr && parts != Parts{} && problem.pass <= conv::Pass::kBackwardData)
+      epilogue->residual_after_activation = dice.percent(epilogue->residual ? 50 : 10);
+  }
   // One that is large enough to show where it is added.
   if ((parts.channel_norm || parts.statistics) && dice.percent(40)) call.scalars.epsilon = 0.375;
 }

@@ -9,7 +9,8 @@ namespace kiln::tools {
 // the output about as large.
 void add_resampling(Dice& dice, const Parts& parts, Dims& input, conv::Window& window);
 
-// The prologue, the channel norm and the statistics, with their scalars.
+// The prologue, the channel norm and the statistics, with their scalars. A problem with any part
+// may also get its residual after the activation.
 void add_fusions(Dice& dice, const Parts& parts, bool exact, Call& call);
 
 }  // namespace kiln::tools

@@ -44,10 +44,15 @@ bool normalizes_in_place(const Request& request) {
   return request.channel_norm && request.channel_norm->config.in_place;
 }
 
+// Whether more happens to the output after its activation.
+bool hides_activation(const Request& request) {
+  return normalizes_in_place(request) || request.last().epilogue.residual_after_activation;
+}
+
 // It depends on the output's type and activation alone, so that layers share it.
 KernelPack comparison_pack(const Request& request, const Operand& output) {
   Request layer{.out = output};
-  if (output.id == request.out.id && !normalizes_in_place(request)) {
+  if (output.id == request.out.id && !hides_activation(request)) {
     const Request last = request.last();
     layer.epilogue = {.activation = last.epilogue.activation,
                       .propagate_nan = last.epilogue.propagate_nan};
@@ -144,7 +149,7 @@ Steps pass_steps(const Request& request) {
 }  // namespace
 
 Steps baseline_steps(const Request& request) {
-  Request plain = plainly(normalizes_in_place(request) ? request : without_activation(request));
+  Request plain = plainly(hides_activation(request) ? request : without_activation(request));
   plain.channel_norm.reset();
   plain.statistics.reset();
   const bool sums_bias = request.shape.pass == device::Pass::kBackwardBias;

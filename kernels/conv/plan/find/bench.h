@@ -9,8 +9,8 @@
 
 namespace kiln::conv {
 
-// What candidates are compared with: the plainest kernel, without the activation of its output. A
-// channel norm in place hides that output, and so is part of it, and the activation with it.
+// What candidates are compared with: the plainest kernel, and a channel norm that is in place. It
+// leaves out the output's activation if that comes last.
 Steps baseline_steps(const Request& request);
 
 // Where find() runs its candidates. They write only to buffers of the bench's own.
