@@ -36,8 +36,7 @@ KILN_INLINE Element<Int> locate(Int index, Int channels, i64 w, i64 h, i64 d) {
 template <class Int>
 KILN_INLINE Location location_of(const Shape& shape, Int channel, const Point<Int>& dest) {
   const Strides out = shape.dest_strides(), z = shape.extents.z_strides;
-  return {dest.offset(out) + channel * out.channel, dest.offset(z) + channel * z.channel, true,
-          int(dest.outer), int(channel)};
+  return {dest.offset(out) + channel * out.channel, dest.offset(z) + channel * z.channel, true};
 }
 
 template <class Layer, class Int>
@@ -56,16 +55,12 @@ KILN_INLINE auto output_sum(const Params& params, const Shape& shape, Int channe
 
 template <class Layer>
 KILN_INLINE void fprop(const Params& params, const Shape& shape, Index<Layer> index, bool exists) {
-  const Epilogue<Layer> epilogue(params);
-  epilogue.begin_tile();
-  if (exists) {
-    const auto [channel, dest] =
-        locate<Layer, Index<Layer>>(index, shape.groups * shape.dest_channels(), shape.dest_size(0),
-                                    shape.dest_size(1), shape.dest_size(2));
-    epilogue.store(output_sum<Layer>(params, shape, channel, dest), channel,
-                   location_of(shape, channel, dest));
-  }
-  epilogue.end_tile();
+  if (!exists) return;
+  const auto [channel, dest] =
+      locate<Layer, Index<Layer>>(index, shape.groups * shape.dest_channels(), shape.dest_size(0),
+                                  shape.dest_size(1), shape.dest_size(2));
+  Epilogue<Layer>(params).store(output_sum<Layer>(params, shape, channel, dest), channel,
+                                location_of(shape, channel, dest));
 }
 
 // One element of the tensor between a pair.
@@ -114,9 +109,7 @@ KILN_INLINE void pair(const Chain<Params, 2>& params, const Shape& first, const 
     }
   }
   const Epilogue<Last> epilogue(params.last());
-  epilogue.begin_tile();
   if (channel < channels) epilogue.store(sum, channel, location_of(last, channel, dest));
-  epilogue.end_tile();
 }
 
 // The threads of a column of the block share an output, and each takes every `height`th pixel.

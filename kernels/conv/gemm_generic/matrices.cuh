@@ -108,8 +108,7 @@ class FpropMatrices {
   }
   KILN_INLINE Location dest_column(int column) const {
     return {channel(column) * shape_.dest_strides().channel,
-            channel(column) * shape_.extents.z_strides.channel, column < shape_.dest_channels(), 0,
-            channel(column)};
+            channel(column) * shape_.extents.z_strides.channel, column < shape_.dest_channels()};
   }
   // Always one that has a bias and a scale.
   KILN_INLINE int channel(int column) const {

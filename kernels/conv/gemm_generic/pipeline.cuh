@@ -88,10 +88,7 @@ class GemmTile {
     } else {
       __syncthreads();
     }
-    const Epilogue<Layer> epilogue(params_);
-    epilogue.begin_tile();
-    store_results(epilogue);
-    epilogue.end_tile();
+    store_results(Epilogue<Layer>(params_));
   }
 
   // Makes the results the A operand of the pair's second convolution.

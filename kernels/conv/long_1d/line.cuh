@@ -21,7 +21,7 @@ class Line {
               channel / shape.dest_channels() * shape.k * shape.w_strides.outer +
               channel % shape.dest_channels() * shape.w_dest_stride();
     origin_ = {image * out.outer + channel * out.channel, image * z.outer + channel * z.channel,
-               true, image, channel};
+               true};
   }
 
   KILN_INLINE float source(i64 index) const {
@@ -76,7 +76,6 @@ class Line {
   KILN_INLINE int outputs_from(i64 first, int count) const {
     return larger<i64>(0, smaller<i64>(count, shape_.dest_size(0) - first));
   }
-  KILN_INLINE const Epilogue<Layer>& epilogue() const { return epilogue_; }
   KILN_INLINE auto terms() const { return epilogue_.terms(channel_); }
   // Of a value that terms() has been applied to.
   KILN_INLINE void store(i64 index, float value) const {

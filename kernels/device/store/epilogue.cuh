@@ -7,35 +7,6 @@
 
 namespace kiln::device {
 
-// Which output of an fprop a value is. A tile may stick out of the tensor, and the values there
-// don't exist, nor need their image and channel.
-struct Output {
-  int image;
-  int channel;
-  bool exists;
-};
-
-// The Layer of an fprop may name an `Observer` with these members, to reduce its outputs. It sees
-// each that exists exactly once, before it is rounded. Whole warps call begin_tile() before a
-// tile's first value and end_tile() after its last, and a thread's observer lasts at least that
-// long.
-struct NoObserver {
-  KILN_INLINE explicit NoObserver(const Params&) {}
-  KILN_INLINE void begin_tile() {}
-  KILN_INLINE void see(double, const Output&) {}
-  KILN_INLINE void end_tile() {}
-};
-
-template <class Layer>
-struct ObserverOf {
-  using Type = NoObserver;
-};
-template <class Layer>
-  requires requires { typename Layer::Observer; }
-struct ObserverOf<Layer> {
-  using Type = typename Layer::Observer;
-};
-
 // out = act(alpha * scale[k] * sum + gamma * bias[k] + beta * z), for every kernel, in two steps:
 // Terms, where the channel is known, and finish(), where z can be read. An activation that comes
 // before the residual is part of the first step.
@@ -45,7 +16,6 @@ class Epilogue {
   using Out = typename Layer::Out;
   using Real = Accumulator<Out>;
   static constexpr EpilogueConfig kConfig = Layer::kEpilogue;
-  static constexpr bool kIsObserved = !kSame<typename ObserverOf<Layer>::Type, NoObserver>;
 
   // What depends on the channel alone.
   struct Terms {
@@ -66,10 +36,7 @@ class Epilogue {
     const Out* from;
   };
 
-  KILN_INLINE explicit Epilogue(const Params& params) : params_(params), observer_(params) {}
-
-  KILN_INLINE void begin_tile() const { observer_.begin_tile(); }
-  KILN_INLINE void end_tile() const { observer_.end_tile(); }
+  KILN_INLINE explicit Epilogue(const Params& params) : params_(params) {}
 
   KILN_INLINE Terms terms(i64 channel) const {
     using Element = typename Layer::ChannelVector;
@@ -103,41 +70,22 @@ class Epilogue {
     }
   }
 
-  // output() gives the value's Output, and is called only for an observer.
-  template <class OutputOf>
-  KILN_INLINE Real activate(Real value, OutputOf output) const {
-    value = activate(value);
-    if constexpr (kIsObserved) observer_.see(value, output());
-    return value;
-  }
-
-  template <int kVector, int kCount, class OutputOf, class Write>
-  KILN_INLINE void activate(Vector<Real, kVector> (&values)[kCount], OutputOf output_of,
-                            Write write) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-#pragma unroll
-      for (int j = 0; j < kVector; ++j) {
-        values[i][j] = activate(values[i][j]);
-        if constexpr (kIsObserved) observer_.see(values[i][j], output_of(i, j));
-      }
-      write(i, values[i]);
-    }
-  }
-
-  // Of a value that isn't an output, such as one between a pair.
   KILN_INLINE Real activate(Real v) const {
     return kConfig.residual_after_activation ? v : activation(v, coefficient());
   }
 
   // The rest of the formula, for vectors that Terms has been applied to. z_of(i) gives a vector's
-  // Z, output_of(i, j) an element's Output, and write(i, vector) rounds and stores it. z may be the
+  // Z, and write(i, vector) rounds and stores it. z may be the
   // output itself, so only reading all of it before the first write lets its loads overlap.
-  template <int kVector, int kCount, class ZOf, class OutputOf, class Write>
-  KILN_INLINE void finish(Vector<Real, kVector> (&values)[kCount], ZOf z_of, OutputOf output_of,
-                          Write write) const {
+  template <int kVector, int kCount, class ZOf, class Write>
+  KILN_INLINE void finish(Vector<Real, kVector> (&values)[kCount], ZOf z_of, Write write) const {
     if (reads_z()) add_z(values, z_of);
-    activate(values, output_of, write);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) values[i][j] = activate(values[i][j]);
+      write(i, values[i]);
+    }
   }
 
   // The same for one vector of channels, which goes straight to a location that exists.
@@ -146,7 +94,6 @@ class Epilogue {
     Vector<Real, kVector> values[] = {vector};
     finish(
         values, [&](int) { return Z{true, z() + location.z}; },
-        [&](int, int j) { return Output{location.image, location.channel + j, true}; },
         [&](int, const Vector<Real, kVector>& results) {
           store_narrowed(out() + location.out, results);
         });
@@ -158,7 +105,6 @@ class Epilogue {
     Vector<float, kVector> values[] = {vector};
     finish(
         values, [&](int) { return Z{location.valid, z() + location.z}; },
-        [&](int, int j) { return Output{location.image, location.channel + j, location.valid}; },
         [&](int, const Vector<float, kVector>& results) {
           store_if(location.valid, out() + location.out, narrowed<Out>(results));
         });
@@ -182,7 +128,6 @@ class Epilogue {
   }
 
   const Params& params_;
-  mutable typename ObserverOf<Layer>::Type observer_;
 };
 
 }  // namespace kiln::device

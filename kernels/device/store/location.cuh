@@ -10,13 +10,9 @@ struct Location {
   i64 out;
   i64 z;
   bool valid;
-  // Of an fprop's output, for the epilogue's observer.
-  int image = 0;
-  int channel = 0;
 
   KILN_INLINE Location operator+(const Location& other) const {
-    return {out + other.out, z + other.z, valid && other.valid, image + other.image,
-            channel + other.channel};
+    return {out + other.out, z + other.z, valid && other.valid};
   }
 };
 
@@ -34,9 +30,7 @@ KILN_INLINE Location locate_in_phase(const Shape& shape, const Phases& phases, P
       valid &= point.at[axis] < static_cast<int>(shape.dest_size(axis));
     }
   }
-  const int pixels = shape.dest_size(0) * shape.dest_size(1) * shape.dest_size(2);
-  return {point.offset(shape.dest_strides()), point.offset(shape.extents.z_strides), valid,
-          point.outer + point.at[0] / pixels};
+  return {point.offset(shape.dest_strides()), point.offset(shape.extents.z_strides), valid};
 }
 
 }  // namespace kiln::device

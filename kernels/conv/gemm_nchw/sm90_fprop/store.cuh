@@ -44,7 +44,6 @@ class WarpStore {
                               Locate locate) const {
     constexpr Config config = kConfig;
     using Row = Vector<Out, kConfig.staged_vector>;
-    epilogue_.begin_tile();
     Target targets[kRuns];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -67,7 +66,6 @@ class WarpStore {
         });
       }
     }
-    epilogue_.end_tile();
   }
 
  private:
@@ -78,8 +76,6 @@ class WarpStore {
     Out* out;
     const Out* z;
     int channels;  // none if the position doesn't exist
-    int image;
-    int channel;
   };
 
   static KILN_INLINE int afresh(i64 stride) {
@@ -95,13 +91,11 @@ class WarpStore {
             epilogue_.z() + location.z + i64{channel} * z_stride_,
             !location.valid ? 0
             : kWholeTiles   ? kColumns
-                            : kChannels - channel,
-            location.image, channel};
+                            : kChannels - channel};
   }
   KILN_INLINE Target after(const Target& target, int channels) const {
     return {target.out + i64{channels} * out_stride_, target.z + i64{channels} * z_stride_,
-            kWholeTiles ? target.channels : target.channels - channels, target.image,
-            target.channel + channels};
+            kWholeTiles ? target.channels : target.channels - channels};
   }
   KILN_INLINE Out* staging() const {
     constexpr int kOffset = kConfig.staging_offset(), kBytes = kConfig.staging_bytes();
@@ -149,10 +143,6 @@ class WarpStore {
           values,
           [&](int i) {
             return kStaged ? Z{true, staged_at(i)} : Z{target(i).channels > 0, target(i).z};
-          },
-          [&](int i, int j) {
-            const Target own = after(target(i), kAlong > 1 ? j : 0);
-            return Output{own.image, own.channel, own.channels > 0};
           },
           [&](int i, const Values& results) {
             if constexpr (kStaged) {

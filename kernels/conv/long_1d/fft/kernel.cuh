@@ -66,7 +66,6 @@ class OverlapSave {
     Screen<Layer> screen(
         {line.outputs_from(first, kOutputs), line.outputs_from(first + kOutputs, kOutputs)});
     Masks inputs{~0U, ~0U};
-    line.epilogue().begin_tile();
 #pragma unroll 1
     for (int attempt = 1;; ++attempt) {
       typename Transform::Outer outer;
@@ -83,7 +82,6 @@ class OverlapSave {
       if (!__syncthreads_or(screen.has_pending())) break;
       inputs = screen.restart();
     }
-    line.epilogue().end_tile();
   }
 
  private:

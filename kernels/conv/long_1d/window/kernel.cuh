@@ -40,10 +40,8 @@ class Tile {
     __syncthreads();
     const auto terms = line_.terms();
     const int count = line_.outputs_from(first_, kTile);
-    line_.epilogue().begin_tile();
 #pragma unroll 4
     for (int i = threadIdx.x; i < count; i += kThreads) line_.store(first_ + i, terms(input(i)));
-    line_.epilogue().end_tile();
   }
 
  private:

@@ -68,7 +68,7 @@ class Unpacker {
     const auto location_of = [&](int channel) {
       const Strides out = shape.dest_strides(), z = shape.extents.z_strides;
       return Location{point_.offset(out) + channel * out.channel,
-                      point_.offset(z) + channel * z.channel, true, point_.outer, channel};
+                      point_.offset(z) + channel * z.channel, true};
     };
 #pragma unroll
     for (int j = 0; j < kOwn; ++j) {
