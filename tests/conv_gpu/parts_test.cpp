@@ -32,7 +32,7 @@ std::vector<std::string_view> part_names(const Case& test) {
       problem.epilogue.activation != conv::Activation::kIdentity) {
     names.emplace_back("late_residual");
   }
-  if (problem.second) names.emplace_back("pair");
+  names.emplace_back(problem.second ? "pair" : "single");
   return names;
 }
 
@@ -59,7 +59,7 @@ struct Demand {
   double most_work = 0;  // multiply-adds
 };
 
-// Cases with many parts are taken first, so that few are needed.
+// Unless each pass is wanted, cases with many parts are taken first, so that few are needed.
 std::vector<Case> cases_with_each_part(const DeviceInfo& device, const Demand& demand) {
   constexpr std::uint64_t kSeeds = 20'000;
   const std::uint64_t first = setting("KILN_TEST_FIRST", 0);
@@ -70,7 +70,7 @@ std::vector<Case> cases_with_each_part(const DeviceInfo& device, const Demand& d
     // A fallback would run in place of the algorithm on misaligned pointers.
     if (work > 0 && work <= demand.most_work && test.placement.misalignment.empty() &&
         has_wanted_parts(test)) {
-      const std::size_t parts = part_names(test).size();
+      const std::size_t parts = demand.in_each_pass ? 0 : part_names(test).size();
       pool.emplace(parts, std::move(test));
     }
   }
@@ -131,7 +131,7 @@ TEST(ConvParts, RandomProblemsForEachAlgorithm) {
   const std::optional<DeviceInfo> device = suite_device();
   if (!device) GTEST_SKIP() << "no GPU";
   run_suite(cases_with_each_part(
-      *device, {.each = setting("KILN_TEST_EACH", 4), .in_each_pass = true, .most_work = 1e9}));
+      *device, {.each = setting("KILN_TEST_EACH", 4), .in_each_pass = true, .most_work = 1e10}));
 }
 
 // Few and small enough for the emulator. Each part is fused in the algorithms that take it, and
@@ -141,6 +141,36 @@ TEST(ConvParts, EachAlgorithmWithEachPart) {
   if (!device) GTEST_SKIP() << "no GPU";
   run_suite(
       cases_with_each_part(*device, {.each = setting("KILN_TEST_EACH", 1), .most_work = 1e7}));
+}
+
+// Each CTA takes many tiles, of several images, and merges their statistics into its own slots.
+TEST(ConvParts, PersistentKernelsAtFullSize) {
+  const std::optional<DeviceInfo> device = suite_device();
+  if (!device) GTEST_SKIP() << "no GPU";
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(
+           "name, n, c, k, input, filter, stride, pad, groups, dtype, passes, prologue, "
+           "channel_norm, statistics, norm_groups\n"
+           "image, 3, 128, 128, 150x173, 3, 1, 1, 1, f16, fwd_bias_residual, a_b_image_silu, , "
+           "image_affine, 32\n"
+           "batch, 37, 64, 328, 29x30, 3, 1, 1, 1, bf16, fwd, a_b_relu, , channel, 0\n"
+           "video, 1, 96, 96, 5x130x141, 3, 1, 1, 1, bf16, fwd_bias_residual, , "
+           "rms_weight_silu, , \n"
+           "up, 3, 64, 128, 201x180, 4, 2, 1, 1, f16, dgrad_bias, b_silu, , image, 8\n"
+           "grouped, 9, 128, 128, 75x81, 3, 1, 1, 8, f16, fwd, a_b_image_silu, , image, 4\n"
+           "depthwise, 9, 96, 96, 83x77, 5, 1, 2, 96, bf16, fwd, a_b_silu, , image, 96\n",
+           "persistent")) {
+    for (const std::string_view algorithm : {"halo", "im2col", "narrow", "depthwise", "banded"}) {
+      Case test{row.name, {row.problem}, tools::Fill::kGaussian};
+      if (!accepts(algorithm, test, *device)) continue;
+      test.algorithm = algorithm;
+      for (std::int64_t round = 0; round < setting("KILN_TEST_EACH", 4); ++round) {
+        test.seed = cases.size();
+        cases.push_back(test);
+      }
+    }
+  }
+  run_suite(cases);
 }
 
 // Millions of values in a channel, and persistent kernels that go from one image to the next.
