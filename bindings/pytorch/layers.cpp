@@ -55,9 +55,10 @@ std::string describe_epilogue(const conv::Epilogue& epilogue) {
   std::string text;
   if (epilogue.scale) text += " scale";
   if (epilogue.bias) text += " bias";
-  if (epilogue.residual) text += " residual";
+  if (epilogue.residual && !epilogue.residual_after_activation) text += " residual";
   if (epilogue.activation != conv::Activation::kIdentity)
     text += fmt::format(" {}", to_string(epilogue.activation));
+  if (epilogue.residual_after_activation) text += " residual";
   return text;
 }
 

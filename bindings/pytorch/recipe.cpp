@@ -65,7 +65,9 @@ void read_epilogue(Recipe& recipe, const Json& owner, bool second) {
   const auto [kind, coefficient, expression] = read_activation(part);
   conv::Epilogue& epilogue = second ? recipe.problem.second->epilogue : recipe.problem.epilogue;
   conv::Scalars& numbers = second ? recipe.numbers.second : recipe.numbers.scalars;
-  epilogue = {.activation = kind, .expression = expression};
+  epilogue = {.activation = kind,
+              .expression = expression,
+              .residual_after_activation = part.value("residual_after_activation", false)};
   numbers = {.alpha = part.value("alpha", 1.0),
              .beta = part.contains("residual") ? part.value("beta", 1.0) : 0,
              .gamma = part.value("gamma", 1.0),

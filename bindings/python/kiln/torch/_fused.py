@@ -49,6 +49,7 @@ class Epilogue(Generic[T]):
     beta: float = 1.0
     gamma: float = 1.0
     activation: Activation = Activation()
+    residual_after_activation: bool = False
 
 
 @dataclass

@@ -55,16 +55,19 @@ def test_a_decoders_layer():
 def test_a_pair_and_a_channel_norm():
     x, w0, w1, skip = reals(1, 3, 7), reals(4, 3, 2), reals(5, 4, 1), reals(1, 5, 6)
     scale0, (scale1, gain) = reals(4), reals(2, 5)
+    late = Epilogue(
+        scale1, None, skip, beta=2, activation=Activation("relu"), residual_after_activation=True
+    )
     ours = run(
         Layer(
             *(x, w0),
             epilogue=Epilogue(scale0, activation=Activation("clipped_relu", 2)),
-            second=Second(w1, Epilogue(scale1, residual=skip, beta=2)),
+            second=Second(w1, late),
             channel_norm=ChannelNorm("l2", gain, activation=Activation("elu", 0.5)),
         )
     )
     middle = (F.conv1d(x, w0) * scale0[:, None]).clamp(0, 2)
-    y = F.conv1d(middle, w1) * scale1[:, None] + 2 * skip
+    y = (F.conv1d(middle, w1) * scale1[:, None]).relu() + 2 * skip
     assert_close(ours, {"y": y, "normalized": F.elu(F.normalize(y) * gain[:, None], 0.5)})
     assert ours["y"].stride() == (30, 1, 5)
 

@@ -1,6 +1,7 @@
 """The backend is Inductor with two more passes: one fuses, and one readies the lowering."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,9 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = inductor.settings_for(mode, options)
+    if not inductor.writes_python(settings):
+        warnings.warn("Kiln fuses nothing under cpp_wrapper or fx_wrapper", stacklevel=1)
+        return inductor.compile_fx(model, inputs, config_patches=settings)
     freezing = settings.get("freezing", inductor.config.freezing)
     compilation = _Compilation(frozen=bool(freezing) and not torch.is_grad_enabled())
     inductor.add_pass(settings, "joint_custom_pre_pass", _Pass(compilation.fuse))

@@ -1,19 +1,18 @@
 """Has fused layers write straight into their slices of a concatenation.
 
-Inductor does that only for a buffer that nothing else has read. Here the whole is allocated for its
-first producer, and every other reader of a part gets a view of it.
+Inductor does that only for a buffer whose strides are still open when it meets the concatenation.
+Here a result has the strides of its slice from the start, so anything else may read it too.
 """
 
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import fx
 
 from kiln.torch._compile import inductor
 from kiln.torch._compile.inductor import Buffer
-from kiln.torch._compile.layouts import viewed
+from kiln.torch._compile.layouts import channels_last_strides, viewed
 from kiln.torch._fused import Layer, fused_convolution
 
 aten = torch.ops.aten
@@ -59,15 +58,15 @@ class Concatenation:
         self.bounds = [0]
         for part in self.parts:
             self.bounds.append(self.bounds[-1] + part.meta["val"].shape[self.axis])
-        self.whole: Buffer = None
-        self.written: set[int] = set()
+        self.strides = channels_last_strides(self.value.shape)
+        self.claimed: set[int] = set()
 
     def has_room_for(self, index: int) -> bool:
         part, shape, known = self.parts[index], self.value.shape, inductor.statically_known_true
-        if not _is_layer_result(part) or part.meta["val"].dtype != self.value.dtype:
+        if not _is_layer_result(part):
             return False
         layer = Layer.from_arguments(*part.args[0].args[:2])
-        if not layer.channels_last or layer.filter_gradient or len(shape) < 3:
+        if not layer.channels_last or layer.filter_gradient:
             return False
         # A layer's two outputs share their strides, so neither may have gaps.
         outer = (0, *range(2, len(shape) if self.axis == 1 else self.axis)) if self.axis else ()
@@ -76,31 +75,22 @@ class Concatenation:
         channels = (shape[1], self.bounds[index] if self.axis == 1 else 0)
         return all(known(c * self.value.element_size() % _VECTOR_BYTES == 0) for c in channels)
 
-    def slice(self, index: int) -> Buffer:
-        if self.whole is None:
-            order = [1, *range(self.value.dim() - 1, 1, -1), 0]
-            strides = inductor.strides_in_order(inductor.expressions(self.value.shape), order)
-            self.whole = inductor.new_buffer(self.value, strides)
-        start, end = inductor.expressions(self.bounds[index : index + 2])
-        cut = inductor.lowerings[aten.slice.Tensor]
-        return cut(self.whole, self.axis, start, end, clamp=False)
-
 
 @inductor.as_target
 def _lower(parts: Sequence[Buffer], axis: int) -> Buffer:
     own: Concatenation = inductor.current_node().meta["kiln_concatenation"]
-    if not own.written:
+    if not own.claimed:
         return inductor.lowerings[aten.cat.default](parts, axis)
-    for index, part in enumerate(parts):
-        if index not in own.written:
-            inductor.lowerings[aten.copy_.default](own.slice(index), part)
-    return own.whole
+    layout = inductor.fixed_layout(own.value, own.strides)
+    return inductor.concatenate(layout, axis, own.bounds, parts, own.claimed)
 
 
 def plan_concatenations(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         values = [each.meta["val"] for each in (node, *node.all_input_nodes)]
-        if inductor.free_unbacked_symbols(values) or len({v.dim() for v in values}) > 1:
+        if inductor.free_unbacked_symbols(values) or len({(v.dim(), v.dtype) for v in values}) > 1:
+            continue
+        if values[0].dim() < 3:
             continue
         own = Concatenation(node)
         free = [
@@ -118,8 +108,8 @@ def plan_concatenations(graph: fx.Graph) -> None:
         node.meta["kiln_concatenation"] = own
 
 
-def destination(results: fx.Node, index: int) -> Any:  # noqa: ANN401
-    """The slice that a layer's result goes into, or None."""
+def claim_slice(results: fx.Node, index: int) -> Sequence[int] | None:
+    """The strides of the slice that a layer's result goes into, if there is one."""
     for part in results.users:
         if part.args[1] != index or "kiln_slice" not in part.meta:
             continue
@@ -127,6 +117,6 @@ def destination(results: fx.Node, index: int) -> Any:  # noqa: ANN401
         # This is asked last, since Inductor's final passes make some operators work in place.
         shared = any(map(inductor.may_mutate, (*_readers(part), *_readers(own.node))))
         if not shared and all(reader.op != "output" for reader in _readers(part)):
-            own.written.add(place)
-            return own.slice(place)
+            own.claimed.add(place)
+            return own.strides
     return None

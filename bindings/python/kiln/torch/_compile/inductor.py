@@ -1,6 +1,7 @@
 """Every private name of PyTorch's compiler that the backend uses, and how its versions differ."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,7 +23,6 @@ __all__ = [
     "OpOverload",
     "compile_fx",
     "config",
-    "expressions",
     "free_unbacked_symbols",
     "get_hash_for_files",
     "lowerings",
@@ -37,6 +37,12 @@ Pass = Callable[[fx.Graph], None]
 def settings_for(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
     """As Inductor's own backend reads and checks them."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def writes_python(settings: Mapping[str, Any]) -> bool:
+    """Whether the module that calls the kernels will be in Python."""
+    names = "cpp_wrapper", "fx_wrapper"
+    return not any(settings.get(name, getattr(config, name)) for name in names)
 
 
 def reset_cuda_graphs() -> None:
@@ -128,9 +134,9 @@ def current_node() -> fx.Node:
     return V.graph.current_node
 
 
-def new_buffer(like: Tensor, strides: Sequence[Any]) -> Buffer:
-    empty = lowerings[torch.ops.aten.empty_strided.default]
-    return empty(expressions(like.shape), list(strides), dtype=like.dtype, device=like.device)
+def constant(node: fx.Node) -> Buffer:
+    """Inductor would write a short vector anew at each call, with a kernel."""
+    return V.graph.add_tensor_constant(attrgetter(node.target)(V.graph.module), node.target)
 
 
 def realized(buffer: Buffer, channels_last: bool) -> Buffer:
@@ -138,13 +144,104 @@ def realized(buffer: Buffer, channels_last: bool) -> Buffer:
     rank = len(buffer.get_size())
     buffer.realize()
     if rank < 3:
-        return ir.ExternKernel.require_contiguous(buffer)
-    order = [rank - 1, 0, *range(rank - 2, 0, -1)] if channels_last else range(rank - 1, -1, -1)
-    return ir.ExternKernel.require_stride_order(buffer, list(order))
+        buffer = ir.ExternKernel.require_contiguous(buffer)
+    else:
+        ranks = [rank - 1, 0, *range(rank - 2, 0, -1)] if channels_last else range(rank)[::-1]
+        buffer = ir.ExternKernel.require_stride_order(buffer, list(ranks))
+    buffer = ir.ExternKernel.realize_input(buffer)
+    ir.as_storage_and_layout(buffer, freeze=True)
+    return buffer
 
 
-strides_in_order = ir.FlexibleLayout.fill_ordered  # of a shape, and its axes from the innermost
-call_operator = ir.FallbackKernel.create
+def fixed_layout(like: Tensor, strides: Sequence[Any]) -> Any:  # noqa: ANN401
+    return ir.FixedLayout(like.device, like.dtype, expressions(like.shape), expressions(strides))
+
+
+def _write_at_top(wrapper: Any, line: str) -> None:  # noqa: ANN401
+    while hasattr(wrapper, "parent_wrapper"):
+        wrapper = wrapper.parent_wrapper
+    wrapper.add_import_once(line)
+
+
+class _FurtherResult(ir.Buffer):
+    def __init__(self, layout: Any, producer: Buffer) -> None:  # noqa: ANN401
+        super().__init__(name=None, layout=layout)
+        self.producer = producer
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> Buffer:
+        return self.producer
+
+    def should_allocate(self) -> bool:
+        return True
+
+
+class _OutCall(ir.ExternKernel):
+    """Inductor's own out variants have one result. Stating the others as mutations of empty
+    buffers won't do: its scheduler can then move a reader ahead of the call."""
+
+    def __init__(
+        self, operator: OpOverload, inputs: Sequence[Buffer], layouts: Sequence[Any], text: str
+    ) -> None:
+        super().__init__(None, layouts[0], self.unwrap_storage(inputs))
+        self.operator, self.text = operator, text
+        self.name = V.graph.register_buffer(self)
+        self.further = [_FurtherResult(layout, self) for layout in layouts[1:]]
+        V.graph.register_operation(self)
+
+    def get_outputs(self) -> list[Buffer]:
+        return [self, *self.further]
+
+    def should_allocate(self) -> bool:
+        return True
+
+    def codegen(self, wrapper: Any) -> None:  # noqa: ANN401
+        unread = [each for each in self.get_outputs() if each.name in V.graph.removed_buffers]
+        for each in unread:
+            V.graph.removed_buffers.discard(each.name)
+            wrapper.codegen_allocation(each)
+        inputs, results = (
+            ", ".join(each.codegen_reference() for each in group)
+            for group in (self.inputs, self.get_outputs())
+        )
+        name = self.operator.name().replace("::", "_")
+        _write_at_top(wrapper, f"{name} = torch.ops.{self.operator}._op")
+        self.codegen_comment(wrapper)
+        wrapper.writeline(f"{name}([{inputs}], [{results}], {self.text!r})")
+        for each in unread:
+            wrapper.codegen_free(each)
+
+
+def call_out_variant(
+    operator: OpOverload, inputs: Sequence[Buffer], layouts: Sequence[Any], text: str
+) -> list[Buffer]:
+    """operator(inputs, results, text), on results that Inductor allocates."""
+    call = _OutCall(operator, inputs, layouts, text)
+    return [ir.TensorBox.create(each) for each in call.get_outputs()]
+
+
+def concatenate(
+    layout: Any,  # noqa: ANN401
+    axis: int,
+    bounds: Sequence[Any],
+    parts: Sequence[Buffer],
+    in_place: Collection[int],
+) -> Buffer:
+    """The parts at the indices `in_place` are results that have the strides of their slices."""
+    kernel = ir.ConcatKernel(name=None, layout=layout, inputs=[])
+    whole, inputs = ir.StorageBox(kernel), []
+    for index, part in enumerate(parts):
+        start, end = expressions(bounds[index : index + 2])
+        view = ir.SliceView.create(whole, axis, start, end, clamp=False)
+        if index in in_place:
+            inputs.append(part.data.data)
+            inputs[-1].layout = ir.NonOwningLayout(view)
+        else:
+            inputs.append(kernel.realize_into(part, view))
+    kernel.inputs = kernel.unwrap_storage(inputs)
+    kernel.name = V.graph.register_buffer(kernel)
+    V.graph.register_operation(kernel)
+    return ir.TensorBox(whole)
 
 
 class _Preamble(ir.ExternKernel):
@@ -158,9 +255,7 @@ class _Preamble(ir.ExternKernel):
         return True
 
     def codegen(self, wrapper: Any) -> None:  # noqa: ANN401
-        while hasattr(wrapper, "parent_wrapper"):
-            wrapper = wrapper.parent_wrapper
-        wrapper.add_import_once(self.line)
+        _write_at_top(wrapper, self.line)
 
 
 def run_at_load(line: str, device: torch.device) -> None:

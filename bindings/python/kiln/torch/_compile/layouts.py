@@ -38,6 +38,13 @@ def viewed(node: fx.Node) -> fx.Node | None:
     return node.args[0] if picks or inductor.is_view(node) else None
 
 
+def channels_last_strides(shape: Sequence[int]) -> list[int]:
+    strides, step = [0] * len(shape), 1
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        strides[axis], step = step, step * shape[axis]
+    return strides
+
+
 def _order(tensor: Tensor) -> list[int]:
     """The axes, outermost first."""
     return sorted(range(tensor.dim()), key=lambda axis: -inductor.hint(tensor.stride(axis)))
@@ -71,8 +78,22 @@ def _pin(tensor: Tensor, _order: Sequence[int]) -> Tensor:
     return tensor
 
 
+def _drop_idle_restrides(graph: fx.Graph) -> None:
+    """Pooling ends with one that changes only the strides of axes of size 1."""
+    known = inductor.statically_known_true
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        old, new = node.args[0].meta["val"], node.meta["val"]
+        if old.dim() != new.dim() or not known(old.storage_offset() == new.storage_offset()):
+            continue
+        axes = zip(old.shape, new.shape, old.stride(), new.stride(), strict=True)
+        if all(known(a == b) and (known(a == 1) or known(s == t)) for a, b, s, t in axes):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
 def pin_strides(graph: fx.Graph) -> None:
     """Marks each tensor whose strides or whose views' strides can be seen."""
+    _drop_idle_restrides(graph)
     pins: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
         for seen in node.all_input_nodes if _sees_strides(node) else ():

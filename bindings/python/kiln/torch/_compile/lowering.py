@@ -13,7 +13,7 @@ from torch import fx
 from kiln._kiln import Route
 from kiln.torch import _report
 from kiln.torch._compile import inductor, trust
-from kiln.torch._compile.concatenation import destination, plan_concatenations
+from kiln.torch._compile.concatenation import claim_slice, plan_concatenations
 from kiln.torch._compile.inductor import Buffer
 from kiln.torch._fused import Layer, fused_convolution, fused_convolution_out
 
@@ -35,16 +35,18 @@ def _layouts(buffers: Sequence[Buffer]) -> tuple[trust.Layout, ...]:
 def _lower(tensors: Sequence[Buffer], options: str, _shape: object = None) -> list[Buffer]:
     node = inductor.current_node()
     channels_last = Layer.from_arguments(tensors, options).channels_last
-    inputs = [inductor.realized(tensor, channels_last) for tensor in tensors]
-    results = []
-    for index, value in enumerate(node.meta["val"]):
-        result = destination(node, index)
-        if result is None:
-            result = inductor.new_buffer(value, inductor.expressions(value.stride()))
-        results.append(result)
-    inductor.call_operator(fused_convolution_out, inputs, results, options)
+    inputs = [
+        inductor.realized(inductor.constant(n) if n.op == "get_attr" else tensor, channels_last)
+        for n, tensor in zip(node.args[0], tensors, strict=True)
+    ]
+    values = node.meta["val"]
+    layouts = [
+        inductor.fixed_layout(value, claim_slice(node, index) or value.stride())
+        for index, value in enumerate(values)
+    ]
+    results = inductor.call_out_variant(fused_convolution_out, inputs, layouts, options)
 
-    call = _layouts(inputs), _layouts(results), options, trust.device_index(value.device)
+    call = _layouts(inputs), _layouts(results), options, trust.device_index(values[0].device)
     numbers = [n for each in (*inputs, *results) for n in (*each.get_size(), *each.get_stride())]
     sizes_vary = any(getattr(number, "free_symbols", None) for number in numbers)
     node.meta["kiln_call"] = call, sizes_vary

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 import kiln
 from kiln._kiln import Route
 from kiln.torch._compile import inductor
+from kiln.torch._compile.layouts import channels_last_strides
 from kiln.torch._fused import Layer
 
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
@@ -33,10 +34,7 @@ def device_index(device: torch.device) -> int:
 
 def _channels_last(tensor: Tensor) -> Layout:
     shape = [inductor.hint(size) for size in tensor.shape]
-    strides, step = [0] * len(shape), 1
-    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
-        strides[axis], step = step, step * shape[axis]
-    return layout(tensor.dtype, shape, strides)
+    return layout(tensor.dtype, shape, channels_last_strides(shape))
 
 
 @functools.lru_cache(maxsize=1024)
