@@ -351,6 +351,19 @@ TEST_F(Cli, APrecompiledTableRunsWithNoCompiler) {
   EXPECT_TRUE(kiln(layer("2x9x7x64", "relu"), deployed).is(1, "KILN_JIT"));
 }
 
+TEST_F(Cli, AFusedRowIsPrecompiledAndBenched) {
+  write_file(folder / "fused.csv",
+             "n,c,k,input,filter,pad,padding_mode,prologue,statistics,norm_groups\n"
+             "2,4,6,9,3,1,circular,a_image_relu,image,3\n");
+  ASSERT_TRUE(kiln("precompile fused.csv --arch native -o pack", fake).is(0));
+  const std::string deployed = fake + " KILN_CACHE_DIR=off KILN_JIT=0 KILN_PACK_PATH=pack";
+  const Json row = Json::parse(kiln("bench fused.csv --json", deployed).out)["rows"].at(0);
+  EXPECT_TRUE(row.contains("us")) << row;
+  EXPECT_EQ(row["workload"]["layers"][0]["padding_mode"], "circular");
+  EXPECT_EQ(row["workload"]["prologue"]["per"], "image");
+  EXPECT_EQ(row["workload"]["statistics"]["norm_groups"], 3);
+}
+
 TEST_F(Cli, PrecompileLeavesAFolderThatIsNotItsOwn) {
   write_file(folder / "notes.txt", "mine");
   EXPECT_TRUE(kiln("precompile t.csv --arch h100 -o .").is(1));

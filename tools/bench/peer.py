@@ -140,6 +140,8 @@ class Layer:
 
 def make_call(workload: Json, device: str = "cuda") -> Call:
     """The workload on tensors of its own."""
+    if parts := FUSIONS & set(workload).union(*workload["layers"]):
+        raise NotImplementedError(f"no peer is timed for a row with {', '.join(sorted(parts))}")
     first = Layer(workload, workload["layers"][0], workload["input"], device)
     x = first.random(workload["input"])
     if workload["pass"] != "fwd":
@@ -152,8 +154,6 @@ def make_call(workload: Json, device: str = "cuda") -> Call:
 
 
 def time_workload(workload: Json, warmups: int = 2, runs: int = 7) -> float:
-    if parts := FUSIONS & set(workload).union(*workload["layers"]):
-        raise NotImplementedError(f"no peer is timed for a row with {', '.join(sorted(parts))}")
     torch.backends.cudnn.allow_tf32 = workload["dtype"] == "tf32"
     shape, elements = workload["input"], math.prod(workload["input"])
     for layer in workload["layers"]:

@@ -108,7 +108,7 @@ def fused(layer):
         channel_norm=conv.ChannelNorm("l2", weight=True),
         statistics=conv.Statistics("image", norm_groups=4),
     )
-    return problem, conv.Plan(problem, conv.Options(algorithm="direct"))
+    return problem, conv.Plan(problem)
 
 
 def fused_operands(batch, size):
