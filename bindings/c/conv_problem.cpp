@@ -75,13 +75,15 @@ conv::Window to_window(const kiln_conv_window* pointer, const kiln_tensor& w) {
 }
 
 conv::Epilogue to_epilogue(const kiln_conv_epilogue* pointer) {
-  const kiln_conv_epilogue given = read(pointer, "epilogue");
+  const kiln_conv_epilogue given =
+      read(pointer, "epilogue", offsetof(kiln_conv_epilogue, residual_after_activation));
   conv::Epilogue epilogue{.bias = given.bias != 0,
                           .scale = given.scale != 0,
                           .residual = to_optional_tensor(given.residual),
                           .activation = to_activation(given.activation, "activation"),
                           .propagate_nan = given.nan_to_zero == 0,
-                          .expression = given.expression != nullptr ? given.expression : ""};
+                          .expression = given.expression != nullptr ? given.expression : "",
+                          .residual_after_activation = given.residual_after_activation != 0};
   if (given.vector_type != 0) epilogue.vector_type = to_type(given.vector_type, "vector_type");
   return epilogue;
 }

@@ -290,6 +290,12 @@ TEST_F(CInterface, ListsAndPassesTheOperandsOfEveryFusion) {
   ASSERT_OK(kiln_conv_output_shape(&problem.x, &problem.w, &window, &problem.y));
   EXPECT_THAT(problem.y.shape, testing::ElementsAre(1, 16, 6, 14, 0));
 
+  const kiln_conv_epilogue epilogue{.size = sizeof epilogue,
+                                    .activation = KILN_TANH,
+                                    .residual = problem.y,
+                                    .residual_after_activation = 1};
+  problem.epilogue = &epilogue;
+
   const double slope = 0.375, scale = 1234.5, epsilon = 0.4375;
   const kiln_conv_scalars scalars{.size = sizeof scalars,
                                   .prologue_coefficient = &slope,
@@ -311,6 +317,7 @@ TEST_F(CInterface, ListsAndPassesTheOperandsOfEveryFusion) {
   }
   EXPECT_EQ(listed,
             " >y:2688 >normalized:2688 >mean:64 >variance:64 >next_a:64 >next_b:64 x:672 w:2304 "
+            "residual:2688 "
             "a:32 b:32 channel_norm_weight:32 channel_norm_bias:32 norm_weight:32 norm_bias:32");
   EXPECT_EQ(info.tensor.type, KILN_F16);
   EXPECT_FAILS(kiln_conv_operand(&problem, count, &info), KILN_INVALID_ARGUMENT, "index");
@@ -319,8 +326,8 @@ TEST_F(CInterface, ListsAndPassesTheOperandsOfEveryFusion) {
   const char* text = nullptr;
   ASSERT_OK(kiln_conv_plan_describe(plan, &text));
   EXPECT_THAT(text,
-              testing::AllOf(HasSubstr("reflect upsample=1x2"), HasSubstr("a b image leaky_relu"),
-                             HasSubstr("layer weight bias elu"),
+              testing::AllOf(HasSubstr("reflect upsample=1x2"), HasSubstr("z_last"),
+                             HasSubstr("a b image leaky_relu"), HasSubstr("layer weight bias elu"),
                              HasSubstr("channel norm_groups=4 affine")));
   ASSERT_OK(kiln_conv_plan_workspace_size(plan, nullptr, &operands.workspace_bytes));
   operands.workspace = allocate(operands.workspace_bytes + 1);
@@ -342,6 +349,9 @@ TEST_F(CInterface, TakesAConvolutionsStructsFromBeforeTheyGrew) {
   problem.size = offsetof(kiln_conv_problem, prologue);
   problem.window = &window;
   problem.statistics = &statistics;
+  const kiln_conv_epilogue epilogue{.size =
+                                        offsetof(kiln_conv_epilogue, residual_after_activation)};
+  problem.epilogue = &epilogue;
   const kiln_conv_options options{.size = sizeof options, .algorithm = "direct"};
   ASSERT_OK(kiln_conv_plan_create(manager, &problem, &options, &plan));
   const kiln_conv_scalars scalars{.size = offsetof(kiln_conv_scalars, prologue_coefficient)};

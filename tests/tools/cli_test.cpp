@@ -112,6 +112,10 @@ TEST_F(Cli, ConvRunsEveryPass) {
   EXPECT_EQ(
       conv("--input x.npy --weight w.npy --stride 3 --residual dy.npy --alpha 2 --beta -1").second,
       (Values{41, 106}));
+  EXPECT_EQ(conv("--input x.npy --weight w.npy --stride 3 --residual dy.npy --activation "
+                 "clipped_relu --residual-after-activation")
+                .second,
+            (Values{7, 8}));
   for (const std::string size : {"--output-padding 1", "--input-shape 1x1x6"}) {
     EXPECT_EQ(conv("--pass dgrad --grad-output dy.npy --weight w.npy --stride 3 " + size).second,
               (Values{1, 10, 0, 2, 20, 0}));

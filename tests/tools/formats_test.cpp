@@ -135,10 +135,12 @@ const std::string kFusedHeader =
 TEST(Table, StatesWhatSurroundsTheConvolution) {
   const std::vector<Workload> rows =
       parse_table(kFusedHeader +
-                      "2,8,16,9x7,3,1,fwd,Reflect,1x2,a_b_image_leaky_relu,,,image_affine,4\n"
+                      "2,8,16,9x7,3,1,fwd_silu_residual_after,Reflect,1x2,a_b_image_leaky_relu,,,"
+                      "image_affine,4\n"
                       "2,8,16,9,3,1,dgrad,,,b_expression,x * b,layer_bias_silu_inplace,channel,\n",
                   "file");
   const conv::Problem& first = rows.at(0).problem;
+  EXPECT_TRUE(first.epilogue.residual && first.epilogue.residual_after_activation);
   EXPECT_EQ(first.window.padding, conv::Padding::kReflect);
   EXPECT_EQ(first.y.shape, (Dims{2, 16, 9, 14}));
   EXPECT_EQ(first.prologue, (conv::Prologue{true, true, conv::Per::kImageAndChannel,
@@ -163,6 +165,7 @@ TEST(Table, AColumnsNameMayBeWrittenAsWords) {
 TEST(Table, SaysWhatIsWrongWithAFusion) {
   const auto row = [](const std::string& cells) { return kFusedHeader + "1,8,16,9,3,1," + cells; };
   expect_refusals({{row("fwd,mirror"), "column 'padding_mode': expected zeros, reflect"},
+                   {row("fwd_residual_after"), "expected an activation beside residual_after"},
                    {row("fwd,,0"), "window.upsample is 0"},
                    {row("fwd,,,scale"), "column 'prologue': expected a, b, image"},
                    {row("fwd,,,image_silu"), "expected a or b beside image"},
@@ -296,7 +299,7 @@ TEST(Table, TheShippedTablesLoad) {
   EXPECT_EQ(read_table("tools/bench/workloads/conv.csv").size(), 178);
   EXPECT_EQ(read_table("tools/bench/workloads/awkward.csv").size(), 46);
   EXPECT_EQ(read_table("tools/bench/workloads/pairs.csv").size(), 5);
-  EXPECT_EQ(read_table("tools/bench/workloads/fused.csv").size(), 37);
+  EXPECT_EQ(read_table("tools/bench/workloads/fused.csv").size(), 39);
 }
 
 }  // namespace

@@ -23,7 +23,14 @@ DTYPES = {
     "f64": torch.float64,
 }
 # Eager PyTorch is no rival for these: race.py compares whole models with torch.compile.
-FUSIONS = {"prologue", "channel_norm", "statistics", "padding_mode", "upsample"}
+FUSIONS = {
+    "prologue",
+    "channel_norm",
+    "statistics",
+    "padding_mode",
+    "upsample",
+    "residual_after_activation",
+}
 
 
 def configure(*, benchmark: bool, limit: int = 0, deterministic: bool = False) -> str:

@@ -27,6 +27,7 @@ Json to_json(const conv::Tensor& w, const conv::Window& window, const conv::Epil
                {"scale", epilogue.scale},
                {"residual", epilogue.residual.has_value()},
                {"activation", to_string(epilogue.activation)}};
+  if (epilogue.residual_after_activation) json["residual_after_activation"] = true;
   if (window.padding != conv::Padding::kZeros) json["padding_mode"] = to_string(window.padding);
   if (window.upsample.product() > 1) json["upsample"] = list(window.upsample);
   return json;

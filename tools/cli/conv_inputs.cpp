@@ -256,6 +256,10 @@ class Loader {
     } else {
       result.activation = activation_named("--activation", name);
     }
+    result.residual_after_activation = last && given_.residual_after_activation;
+    if (result.residual_after_activation && result.activation == conv::Activation::kIdentity) {
+      throw UsageError("--residual-after-activation needs --activation or --expression");
+    }
     return result;
   }
 
@@ -338,6 +342,8 @@ void ConvInputs::declare(Command& command) {
   declare_layer(command, first, "");
   declare_layer(command, second, "1");
   command.optional("--residual", &residual, "z, added before the last activation")
+      .optional("--residual-after-activation", &residual_after_activation,
+                "Add it after that instead")
       .optional("--alpha", &alpha, "The factor of the last sum")
       .optional("--beta", &beta, "The factor of the residual; 1 by default")
       .optional("--coefficient", &coefficient, "The activation's limit or slope")
@@ -352,7 +358,7 @@ void ConvInputs::declare(Command& command) {
                 "Makes each tensor with no file, or the file 'fill': integers, gaussian, identity, "
                 "sequential, zeros or ones")
       .optional("--seed", &seed, "For --fill")
-      .needs({"--beta"}, "--residual")
+      .needs({"--beta", "--residual-after-activation"}, "--residual")
       .needs({"--seed"}, "--fill");
   fusions.declare(command);
 }

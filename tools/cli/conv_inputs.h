@@ -26,6 +26,7 @@ struct ConvInputs {
   Layer first, second;
   std::string output_padding;
   bool flip = false;
+  bool residual_after_activation = false;
   std::string expression;
   double alpha = 1;
   std::optional<double> beta, coefficient;

@@ -140,6 +140,7 @@ conv::Epilogue parse_epilogue(std::string_view words, const conv::Tensor& output
       epilogue.scale = true;
     } else if (rest.take("residual")) {
       epilogue.residual = output;
+      epilogue.residual_after_activation = rest.take("after");
     } else if (rest.take("f32")) {
       epilogue.vector_type = DataType::kF32;
     } else if (rest.take("dropnan")) {
@@ -147,6 +148,9 @@ conv::Epilogue parse_epilogue(std::string_view words, const conv::Tensor& output
     } else if (!rest.take_activation(epilogue.activation)) {
       rest.refuse_rest("bias, scale, residual, f32, dropnan or one activation, such as relu");
     }
+  }
+  if (epilogue.residual_after_activation && epilogue.activation == conv::Activation::kIdentity) {
+    refuse(words, "an activation beside residual_after");
   }
   return epilogue;
 }

@@ -27,7 +27,8 @@ struct Precision {
 Precision parse_precision(std::string_view text);
 
 // Words joined by underscores, such as "bias_residual_leaky_relu". The residual, if it is named,
-// is a copy of `output`. The word "f32" sets the vector type.
+// is a copy of `output`, and "residual_after" adds it after the activation. The word "f32" sets the
+// vector type.
 conv::Epilogue parse_epilogue(std::string_view words, const conv::Tensor& output);
 // Such as "a_b_image_silu", where "image" says that a and b are for each image and channel.
 conv::Prologue parse_prologue(std::string_view words);

@@ -104,6 +104,7 @@ class Epilogue:
     activation: str = "identity"
     propagate_nan: bool = True
     expression: str = ""  # for the activation "expression"
+    residual_after_activation: bool = False  # beta * residual is added to its result instead
 
 
 @dataclass(frozen=True)

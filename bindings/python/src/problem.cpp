@@ -48,11 +48,13 @@ conv::Tensor tensor_field(nb::handle object, const char* name) {
 
 conv::Epilogue to_epilogue(nb::handle object) {
   expect(object, "Epilogue");
-  conv::Epilogue epilogue{.bias = field<bool>(object, "bias"),
-                          .scale = field<bool>(object, "scale"),
-                          .activation = activation_field(object),
-                          .propagate_nan = field<bool>(object, "propagate_nan"),
-                          .expression = field<std::string>(object, "expression")};
+  conv::Epilogue epilogue{
+      .bias = field<bool>(object, "bias"),
+      .scale = field<bool>(object, "scale"),
+      .activation = activation_field(object),
+      .propagate_nan = field<bool>(object, "propagate_nan"),
+      .expression = field<std::string>(object, "expression"),
+      .residual_after_activation = field<bool>(object, "residual_after_activation")};
   if (!object.attr("vector_type").is_none()) {
     epilogue.vector_type = to_type(object.attr("vector_type"));
   }

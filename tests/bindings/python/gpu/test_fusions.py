@@ -50,6 +50,13 @@ def test_the_prologue_then_upsampling_then_padding(padding):
     assert_close(got.y, F.conv2d(padded, got.w))
 
 
+def test_a_residual_after_the_activation():
+    residual = conv.Tensor("f32", (2, 12, 3, 4))
+    epilogue = conv.Epilogue(residual=residual, activation="silu", residual_after_activation=True)
+    got = run(conv.Window(), epilogue=epilogue)
+    assert_close(got.y, F.silu(F.conv2d(got.x, got.w)) + got.residual)
+
+
 def test_the_next_a_and_b_are_a_group_norm():
     statistics = conv.Statistics("image", norm_groups=3, affine=True)
     got = run(conv.Window(), conv.Scalars(epsilon=0.5), statistics=statistics)

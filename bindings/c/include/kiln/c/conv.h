@@ -68,6 +68,7 @@ typedef struct kiln_conv_epilogue {
   int64_t nan_to_zero;
   const char* expression;
   kiln_tensor residual;
+  int64_t residual_after_activation;
 } kiln_conv_epilogue;
 
 typedef struct kiln_conv_prologue {
