@@ -5,9 +5,12 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import aot_function
 from torch._inductor.decomposition import select_decomp_table
 
+from kiln.torch._compile.inductor import lowerings
+from kiln.torch._compile.nodes import operation
 from kiln.torch._compile.rewrite import KEPT_WHOLE, rewrite
 from kiln.torch._fused import Layer, fused_convolution
 
@@ -68,10 +71,13 @@ def through_prologue(prologue, x):
 def through_epilogue(epilogue, total, dtype):
     v = epilogue.alpha * along_channels(epilogue.scale, total, 1) * total
     v = v + epilogue.gamma * along_channels(epilogue.bias, total, 0)
+    z = 0
     if epilogue.residual is not None:
         assert (epilogue.residual.shape, epilogue.residual.dtype) == (total.shape, dtype)
-        v = v + epilogue.beta * epilogue.residual.float()
-    return activate(epilogue.activation, v).to(dtype)
+        z = epilogue.beta * epilogue.residual.float()
+    if epilogue.residual_after_activation:
+        return (activate(epilogue.activation, v) + z).to(dtype)
+    return activate(epilogue.activation, v + z).to(dtype)
 
 
 def convolve(layer):
@@ -155,11 +161,19 @@ def rewritten(function, dynamic=False, frozen=True, refusal=lambda node: None):
     result = SimpleNamespace()
 
     def compiler(module, _):
+        traced = set(module.graph.nodes)
         result.notes = rewrite(module.graph, refusal, frozen)
         module.graph.lint()
+        # Inductor won't decompose what the rewrites add.
+        for node in module.graph.nodes:
+            assert node in traced or not operation(node) or node.target in lowerings, node
         result.graph = module.graph
         return lambda *inputs: Plain(module).run(*inputs)
 
     table = {key: value for key, value in select_decomp_table().items() if key not in KEPT_WHOLE}
-    result.call = aot_function(function, compiler, decompositions=table, dynamic=dynamic)
+    if dynamic:  # only Dynamo can keep some of the sizes constant
+        backend = aot_autograd(fw_compiler=compiler, decompositions=table)
+        result.call = torch.compile(function, backend=backend, fullgraph=True)
+    else:
+        result.call = aot_function(function, compiler, decompositions=table)
     return result

@@ -3,11 +3,12 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from kiln.torch._compile.nodes import operation, real_tensors
 from kiln.torch._compile.steps import FORMULAS, Kind, Step
@@ -15,12 +16,14 @@ from kiln.torch._compile.vectors import number
 from kiln.torch._compile.views import is_copy, is_view
 from kiln.torch._fused import Activation
 
+T = TypeVar("T")
+
 # An expression can't name a value, so each reuse of one doubles its text.
 _LONGEST_EXPRESSION = 2000
 _LARGEST_LITERAL = torch.finfo(torch.float32).max
 _FAR = 1e30
 
-# The library's activations, as functions of the input and the coefficient.
+# The library's activations, as PyTorch computes them.
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": torch.clone,
     "relu": F.relu,
@@ -37,22 +40,22 @@ _WITH_COEFFICIENT: dict[str, tuple[Callable[[Tensor, float], Tensor], float, int
 }
 
 
-def _nodes(steps: Sequence[Step]) -> list[Node]:
-    return [node for step in steps for node in step.nodes]
+def _through(steps: Sequence[Step], value: T, apply: Callable[[Node, Mapping[Node, T]], T]) -> T:
+    """Follows a value through the steps. Pixels may move between one and the next."""
+    for step in steps:
+        values = {step.source: value}
+        for node in step.nodes:
+            same = is_copy(node) or is_view(node)
+            values[node] = value = values[node.args[0]] if same else apply(node, values)
+    return value
 
 
 def _evaluate(steps: Sequence[Step], x: Tensor) -> Tensor:
-    values = {steps[0].source: x}
-    for node in _nodes(steps):
-        if is_copy(node) or is_view(node):
-            values[node] = values[node.args[0]]
-            continue
-        args = [
-            values.get(each, x.new_tensor(number(each) or 0.0)) if isinstance(each, Node) else each
-            for each in node.args
-        ]
-        values[node] = node.target(*args, **node.kwargs)
-    return values[steps[-1].result]
+    def apply(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
+        args = map_arg(node.args, lambda n: values[n] if n in values else x.new_tensor(number(n)))
+        return node.target(*args, **node.kwargs)
+
+    return _through(steps, x, apply)
 
 
 @functools.cache
@@ -69,7 +72,8 @@ def named(steps: Sequence[Step]) -> Activation | None:
         return None
     with real_tensors():
         # A function's corners tend to lie at its own constants.
-        constants = [number(each) or 0.0 for node in _nodes(steps) for each in node.args]
+        nodes = (node for step in steps for node in step.nodes)
+        constants = [number(each) or 0.0 for node in nodes for each in node.args]
         corners = torch.tensor(constants, dtype=torch.float64)
         x = torch.cat([_probes(), corners * (1 - 1e-9), corners, corners * (1 + 1e-9)])
         y = _evaluate(steps, x)
@@ -114,13 +118,11 @@ def expression(
     steps: Sequence[Step], source: str, operands: Mapping[Node, str], dtype: torch.dtype
 ) -> Activation | None:
     """`source` and `operands` give the text for what the steps read. None if it is too long."""
-    texts = {steps[0].source: source, **operands}
-    for node in _nodes(steps):
-        if is_copy(node) or is_view(node):
-            texts[node] = texts[node.args[0]]
-            continue
-        args = [texts.get(each) or _literal(number(each) or 0.0) for each in node.args]
-        texts[node] = _formula(node, args, approximate=dtype != torch.float32)
-        if len(texts[node]) > _LONGEST_EXPRESSION:
-            return None
-    return Activation("expression", expression=texts[steps[-1].result])
+
+    def apply(node: Node, texts: Mapping[Node, str]) -> str:
+        known = {**operands, **texts}
+        args = [known.get(each) or _literal(number(each) or 0.0) for each in node.args]
+        return _formula(node, args, approximate=dtype != torch.float32)[: _LONGEST_EXPRESSION + 1]
+
+    text = _through(steps, source, apply)
+    return Activation("expression", expression=text) if len(text) <= _LONGEST_EXPRESSION else None

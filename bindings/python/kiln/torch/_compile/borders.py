@@ -6,6 +6,7 @@ compared with those of every border that the library has.
 """
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from kiln.torch._compile.nodes import (
 )
 from kiln.torch._compile.steps import region_before
 from kiln.torch._compile.vectors import number
-from kiln.torch._compile.views import is_copy, is_reshape
+from kiln.torch._compile.views import is_copy, is_reshape, uncopied
 
 # For each spatial axis, the index of the source's pixel that lies at each place, or one of these.
 Picks = list[Tensor]
@@ -90,9 +91,7 @@ def _repeated(node: Node) -> Node | None:
     """x, if the node repeats each of its pixels by way of further axes."""
     if not is_reshape(node):
         return None
-    wide = node.args[0]
-    while is_copy(wide):
-        wide = wide.args[0]
+    wide = uncopied(node.args[0])
     if operation(wide) != "expand":
         return None
     x = narrow = wide.args[0]
@@ -144,11 +143,24 @@ def _axis(node: Node, dim: int) -> int:
     return axis
 
 
+def _keeps_its_end(bound: Node | int | None, size: Size) -> bool:
+    """Whether a slice's bound stays as far from the nearer end as it is in the example."""
+    value, length = _known(bound), example(size) or 0
+    if isinstance(bound, Node):
+        return equal(size - fake(bound), length - value) and 2 * value >= length
+    return value is None or value == sys.maxsize or 2 * abs(value) <= length
+
+
 def _range(node: Node, first: int) -> tuple[int, slice]:
     """The arguments of a slice, which start at this index."""
     names = enumerate(("start", "end", "step"), first + 1)
-    bounds = [_known(argument(node, index, name)) for index, name in names]
-    return _axis(node, argument(node, first, "dim", 0)), slice(*bounds)
+    start, end, step = (argument(node, index, name) for index, name in names)
+    axis = _axis(node, argument(node, first, "dim", 0))
+    size = shape(node.args[0])[axis + 2]
+    _require(
+        equal(size, example(size)) or (_keeps_its_end(start, size) and _keeps_its_end(end, size))
+    )
+    return axis, slice(*map(_known, (start, end, step)))
 
 
 def _slice(node: Node, picks: Picks) -> None:
@@ -292,13 +304,12 @@ def _picks(padding: str, length: int, times: int, low: int, high: int) -> Tensor
 def _fit(row: Tensor, padding: str, before: Size, after: Size) -> tuple[int, int, int] | None:
     """The factor, and the padding at each end. The sizes must agree whatever the symbols are."""
     length = example(before) or 0
-    # Few borders are as wide as the image, so the largest factor is nearly always the one.
-    for times in range(min(len(row) // length, _LARGEST_FACTOR), 0, -1):
+    for times in range(1, min(len(row) // length, _LARGEST_FACTOR) + 1):
         extra = len(row) - length * times
         if not equal(after, before * times + extra):
             continue
         # In a tiny example, borders that differ at other sizes can look the same.
-        if padding != "zeros" and extra >= length and not equal(before, length):
+        if padding != "zeros" and 2 * extra >= length and not equal(before, length):
             continue
         starts = (row[: extra + 1] == 0).nonzero().flatten().tolist()
         for low in starts:

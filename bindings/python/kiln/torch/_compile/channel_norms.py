@@ -9,7 +9,15 @@ from kiln.torch._compile.activations import named
 from kiln.torch._compile.nodes import fake, replace
 from kiln.torch._compile.norms import Spread, normalisation
 from kiln.torch._compile.site import Site, producer
-from kiln.torch._compile.steps import Kind, Step, composed, ending_in, split_linear, steps_after
+from kiln.torch._compile.steps import (
+    Kind,
+    Step,
+    composed,
+    ending_in,
+    split_linear,
+    steps_after,
+    views_in,
+)
 from kiln.torch._compile.vectors import ONE, ZERO, Affine, Vector
 from kiln.torch._compile.views import origin, viewed
 from kiln.torch._fused import ChannelNorm
@@ -65,8 +73,7 @@ def fuse_channel_norm(node: Node) -> None:
         activation,
     )
     site.update()
-    views = [*source.views, *(step.result for step in steps if step.kind is Kind.VIEW)]
-    replace(result, viewed(site.result("normalized"), views))
+    replace(result, viewed(site.result("normalized"), [*source.views, *views_in(steps)]))
 
 
 def normalise_in_place(site: Site) -> None:

@@ -17,6 +17,9 @@ from torch._inductor.utils import convert_shape_to_inductor as expressions
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = [
     "CustomGraphPass",
@@ -28,6 +31,7 @@ __all__ = [
     "lowerings",
     "select_decomp_table",
     "statically_known_true",
+    "without_modes",
 ]
 
 Buffer = Any  # a tensor in Inductor's IR
@@ -104,6 +108,15 @@ def may_mutate(node: fx.Node) -> bool:
 
 def sizes_depend_on_data(node: fx.Node) -> bool:
     return bool(node.meta.get("unbacked_bindings"))
+
+
+def is_erased(node: fx.Node) -> bool:
+    return bool(node._erased)
+
+
+def trace_size(size: torch.SymInt, symbols: Mapping[Any, fx.Proxy]) -> Any:  # noqa: ANN401
+    """Adds the nodes that compute it from its symbols. Gives a proxy, or a constant."""
+    return sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
 
 
 def keep_unpadded(node: fx.Node) -> None:

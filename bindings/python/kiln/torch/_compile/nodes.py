@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
+
+from kiln.torch._compile.inductor import is_erased, statically_known_true, with_fakes, without_modes
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -53,17 +53,17 @@ def operation(node: Node) -> str:
 
 def propagate(node: Node) -> None:
     """Computes the node's fake value from those of its inputs."""
-    args, kwargs = map_arg((node.args, node.kwargs), fake)
-    tensor = next(filter(is_tensor, node.all_input_nodes), None)
-    with fake(tensor).fake_mode if tensor else contextlib.nullcontext():
-        node.meta["val"] = node.target(*args, **kwargs)
+    node.meta["val"] = with_fakes(node.target, *node.args, **node.kwargs)
 
 
 def call(target: Callable[..., object], *args: object, **kwargs: object) -> Node:
     """A new node, as early in the graph as its inputs allow."""
     inputs: list[Node] = []
     map_arg((args, kwargs), inputs.append)
-    last = max(inputs)
+    return call_after(max(inputs), target, *args, **kwargs)
+
+
+def call_after(last: Node, target: Callable[..., object], *args: object, **kwargs: object) -> Node:
     while last.op == "placeholder" and last.next.op == "placeholder":
         last = last.next
     with last.graph.inserting_after(last):
@@ -75,10 +75,6 @@ def call(target: Callable[..., object], *args: object, **kwargs: object) -> Node
 def converted(node: Node, dtype: torch.dtype) -> Node:
     same = fake(node).dtype == dtype
     return node if same else call(prims.convert_element_type.default, node, dtype)
-
-
-def is_erased(node: Node) -> bool:
-    return bool(node._erased)
 
 
 def erase_unused(*nodes: Node) -> None:
@@ -114,5 +110,5 @@ def computed_after(anchor: Node, nodes: Iterable[Node]) -> list[Node] | None:
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """For small computations while compiling, which no fake mode or tracer should see."""
-    with _disable_current_modes(), torch.device("cpu"):
+    with without_modes(), torch.device("cpu"):
         yield

@@ -20,7 +20,7 @@ from kiln.torch._compile.nodes import (
     shape,
 )
 from kiln.torch._compile.vectors import number, unexpanded
-from kiln.torch._compile.views import is_reshape, uncopied
+from kiln.torch._compile.views import is_reshape, uncopied, unshaped
 
 # These reshape their input, so they are far easier to read before they are decomposed.
 KEPT_WHOLE = frozenset({aten.native_group_norm.default, aten._native_batch_norm_legit.no_stats})
@@ -64,16 +64,10 @@ def reduction(node: Node) -> Reduction | None:
     )
 
 
-def _broadcast_reduction(node: Node) -> Reduction | None:
-    """One that lines up with its source again."""
-    node = uncopied(unexpanded(node))
-    sizes = shape(node)
-    while is_reshape(node):
-        node = uncopied(node.args[0])
-    if not (found := reduction(node)):
-        return None
-    kept = [1 if axis in found.axes else size for axis, size in enumerate(shape(found.source))]
-    return found if same_sizes(sizes, kept) else None
+def _lines_up(reduced: Node, source: Node, axes: frozenset[int]) -> bool:
+    """Whether broadcasting takes each value back to the elements that it was reduced from."""
+    kept = [1 if axis in axes else size for axis, size in enumerate(shape(source))]
+    return same_sizes(shape(unexpanded(reduced)), kept)
 
 
 def _centred(node: Node, axes: frozenset[int]) -> Node | None:
@@ -81,9 +75,9 @@ def _centred(node: Node, axes: frozenset[int]) -> Node | None:
     node = uncopied(node)
     if operation(node) != "sub" or node.kwargs or not all(map(is_tensor, node.args)):
         return None
-    x, mean = uncopied(node.args[0]), _broadcast_reduction(node.args[1])
+    x, mean = uncopied(node.args[0]), reduction(unshaped(unexpanded(node.args[1])))
     matches = mean and (mean.name, uncopied(mean.source), mean.axes) == ("mean", x, axes)
-    return x if matches else None
+    return x if matches and _lines_up(node.args[1], x, axes) else None
 
 
 def _squared(node: Node) -> Node | None:
@@ -135,9 +129,9 @@ _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
 def _spread(operand: object) -> Spread | None:
     if not isinstance(operand, Node) or not is_tensor(operand):
         return None
-    if found := _broadcast_reduction(operand):
+    node = unshaped(operand)
+    if found := reduction(node):
         return _second_moment(found)
-    node = uncopied(unexpanded(operand))
     name = operation(node)
     if name in _POWERS:
         inner = _spread(node.args[0])
@@ -171,11 +165,15 @@ def normalisation(node: Node) -> Spread | None:
     if name not in ("mul", "div") or node.kwargs or not all(map(is_tensor, node.args)):
         return None
     for value, factor in (node.args, node.args[::-1]) if name == "mul" else (node.args,):
-        if not same_sizes(shape(value), shape(node)) or not (spread := _spread(factor)):
+        if not same_sizes(shape(value), shape(node)) or not (spread := _spread(unexpanded(factor))):
             continue
         spread = spread.raised(-1) if name == "div" else spread
         source = _centred(value, spread.axes) if spread.centred else uncopied(value)
-        if spread.power == -0.5 and source is spread.source:
+        if (
+            spread.power == -0.5
+            and source is spread.source
+            and _lines_up(factor, value, spread.axes)
+        ):
             return spread
     return None
 

@@ -5,14 +5,15 @@ import dataclasses
 import torch
 from torch.fx import Node
 
-from kiln.torch._compile.nodes import converted, fake, same_sizes, shape
+from kiln.torch._compile.nodes import converted, example, fake, same_sizes, shape
 from kiln.torch._compile.site import Site, producer
 from kiln.torch._compile.views import uncopied
 from kiln.torch._fused import Second
 
-# Every thread block of a fused pair reads both filters whole, which with more channels in between
-# costs more than the tensor that it saves. docs/benchmarks.md has the figures.
+# Every thread block of a fused pair reads both filters whole. With more channels in between, or
+# with too few pixels to give each SM a tile, that costs more than the tensor that it saves.
 _WIDEST_MIDDLE = 128
+_FEWEST_PIXELS = 16384
 
 
 def _has_one_pixel(node: Node) -> bool:
@@ -35,7 +36,9 @@ def widen_gate(site: Site, frozen: bool) -> None:
     """
     layer, dtype = site.layer, site.dtype
     x, weight = uncopied(layer.x), uncopied(layer.weight)
-    if dtype == torch.float32 or fake(x).dtype != torch.float32 or not _has_one_pixel(x):
+    if dtype == torch.float32 or fake(x).dtype != torch.float32:
+        return
+    if not _has_one_pixel(x) or not _has_one_pixel(weight) or any(layer.pad_low + layer.pad_high):
         return
     free = fake(weight).dtype == torch.float32 or (frozen and weight.op != "call_function")
     if not free or not _is_plain(site) or layer.epilogue.residual:
@@ -61,7 +64,12 @@ def fuse_pair(second: Site) -> None:
     if len(layer.x.users) > 1 or layer.epilogue.residual is layer.x:
         return
     # Layers of one pixel gain by being one call from the host.
-    fuses = second.dtype != torch.float32 and first.channels <= _WIDEST_MIDDLE
+    pixels = (example(fake(layer.x).numel()) or 0) // first.channels
+    fuses = (
+        second.dtype != torch.float32
+        and first.channels <= _WIDEST_MIDDLE
+        and pixels >= _FEWEST_PIXELS
+    )
     if not fuses and not _has_one_pixel(layer.x):
         return
     second.update(dataclasses.replace(first.layer, second=Second(layer.weight, layer.epilogue)))

@@ -10,7 +10,7 @@ from torch.fx import Node
 from kiln.torch._compile import borders
 from kiln.torch._compile.activations import expression, named
 from kiln.torch._compile.nodes import aten, call, converted, equal, fake, operation, shape
-from kiln.torch._compile.site import Site, describe
+from kiln.torch._compile.site import Site
 from kiln.torch._compile.steps import Kind, Step, composed, split_linear, step_before
 from kiln.torch._compile.vectors import Vector
 from kiln.torch._compile.views import is_copy, is_view
@@ -54,7 +54,7 @@ def _starts(site: Site) -> Iterator[_Start]:
         inner = nodes - {start.source}
         shared = start.shared or any(not nodes >= each.users.keys() for each in inner)
         if shared and steps is not start.steps and steps[0].kind is not Kind.COPY:
-            site.why.append(f"{describe(start.source)} before it: its result has other readers")
+            site.why.append("the steps before it: their result has other readers")
             return
         start = _Start(source, steps, picks, shared or not nodes >= source.users.keys())
         yield start
@@ -82,10 +82,13 @@ def _with_vectors(
         for each in (a, b)
     )
     if first and second and fake(first).dim() != fake(second).dim():
-        if fake(first).dim() == 1:
-            first = call(aten.add.Tensor, first, call(aten.zeros_like.default, second))
-        else:
-            second = call(aten.add.Tensor, second, call(aten.zeros_like.default, first))
+        wide = first if fake(first).dim() == 2 else second
+        images = shape(wide)[0]
+        sizes = [images if isinstance(images, int) else call(aten.sym_size.int, wide, 0), -1]
+        first, second = (
+            each if each is wide else call(aten.expand.default, each, sizes)
+            for each in (first, second)
+        )
     return Prologue(first, second, act)
 
 
@@ -124,7 +127,9 @@ def _take(site: Site, start: _Start) -> bool:
         if not border:
             return False
     if start.computes and not _is_stored(site, start):
-        site.why.append(f"{describe(start.steps[-1].result)} before it: in the kernel of its input")
+        site.why.append(
+            "the steps before it: they cost nothing in the kernel that makes their input"
+        )
         return False
     if all(step.kind in (Kind.COPY, Kind.SCALE) and not step.operands for step in start.steps):
         layer.epilogue.alpha *= composed(start.steps).scale.factor

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from torch.fx import Graph, Node
 
 from kiln.torch._compile.channel_norms import fuse_channel_norm, normalise_in_place
-from kiln.torch._compile.epilogues import fuse_epilogue
-from kiln.torch._compile.nodes import FLOATS, aten, equal, example, fake, is_erased, shape
+from kiln.torch._compile.epilogues import fuse_crops, fuse_epilogue
+from kiln.torch._compile.inductor import is_erased
+from kiln.torch._compile.neighbours import channels_last_layers
+from kiln.torch._compile.nodes import FLOATS, aten, equal, example, fake, shape
 from kiln.torch._compile.norms import KEPT_WHOLE
 from kiln.torch._compile.pairs import fuse_pair, widen_gate
 from kiln.torch._compile.prologues import fuse_prologue
@@ -34,7 +36,7 @@ def rewrite(
     """Gives a note for each convolution. Those for which `refusal` gives a reason stay as they are.
 
     `frozen` says that whatever follows from the weights alone will be computed only once. The
-    operators give channels-last results, and the caller must mend the strides of what reads them.
+    operators' results may have new strides, which the caller must follow through the graph.
     """
     graph.eliminate_dead_code()
     convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
@@ -46,10 +48,13 @@ def rewrite(
     for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(check)
     detach_sizes(graph)
-    sites = [Site(node) for node, why in reasons.items() if not why]
+    taken = dict.fromkeys(node for node, why in reasons.items() if not why)
+    channels_last = channels_last_layers(graph, taken)
+    sites = [Site(node, node in channels_last) for node in taken]
 
     # Where two branches are added, the later one takes the other as its residual.
     for site in reversed(sites):
+        fuse_crops(site)
         fuse_epilogue(site)
     for each_node in (fuse_channel_norm, expand_group_norm, take_mean):
         for node in list(graph.nodes):

@@ -1,20 +1,20 @@
 """A convolution in the graph, as it takes over its neighbours."""
 
 import operator
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
+from kiln.torch._compile.inductor import is_erased
 from kiln.torch._compile.nodes import (
     call,
     computed_after,
     converted,
     erase_unused,
     fake,
-    is_erased,
-    operation,
     propagate,
     replace,
     shape,
@@ -32,14 +32,10 @@ class Note(NamedTuple):
 def layer_name(convolution: Node) -> str:
     """The path of the innermost module, or the node's name."""
     modules = list(convolution.meta.get("nn_module_stack", {}).values())
-    path = str(modules[-1][0]) if modules else ""
-    for noise in ("L['self']", "L['fn']", "._modules", "['", "']"):
-        path = path.replace(noise, "." if noise == "['" else "")
-    return path.lstrip(".") or convolution.name
-
-
-def describe(node: Node) -> str:
-    return operation(node) or ("the graph's output" if node.op == "output" else node.name)
+    # The path is Python, such as L['self']._modules['body'].conv.
+    words = re.findall(r"\w+", str(modules[-1][0])) if modules else []
+    path = [word for word in words if word not in ("L", "G", "self", "fn", "getattr", "_modules")]
+    return ".".join(path) or convolution.name
 
 
 def _present(activation: Activation, **parts: object) -> list[str]:
@@ -50,7 +46,7 @@ def _present(activation: Activation, **parts: object) -> list[str]:
 class Site:
     """Change `layer`, and then call `update`."""
 
-    def __init__(self, convolution: Node) -> None:
+    def __init__(self, convolution: Node, channels_last: bool) -> None:
         x, weight, bias, stride, padding, dilation, transposed, extra, groups = convolution.args
         axes = fake(x).dim() - 2
         stride, padding, dilation, extra = (
@@ -67,6 +63,7 @@ class Site:
             transposed=transposed,
             output_padding=extra if transposed else (),
             epilogue=Epilogue(bias=bias and uncopied(bias)),
+            channels_last=channels_last,
         )
         self.name = layer_name(convolution)
         self._padding = padding

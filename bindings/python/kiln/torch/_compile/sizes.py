@@ -7,9 +7,8 @@ fusion has no other need for.
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from kiln.torch._compile.inductor import trace_size
 from kiln.torch._compile.nodes import erase_unused, fake, operation, propagate
 
 
@@ -33,7 +32,7 @@ def detach_sizes(graph: Graph) -> None:
         size = fake(node)
         if isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= symbols.keys():
             with graph.inserting_before(node):
-                size = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+                size = trace_size(size, symbols)
             if isinstance(size, Proxy):
                 _propagate_new(size.node)
                 node.replace_all_uses_with(size.node)

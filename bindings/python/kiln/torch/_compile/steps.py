@@ -85,7 +85,9 @@ class Step:
         return (1.0, factor, right) if left is self.source else (factor, 1.0, left)
 
     def affine(self) -> Affine:
-        """Of a copy, a view, a scale or a shift."""
+        """What any step but a function does to its source. A residual itself is left out."""
+        if self.kind is Kind.RESIDUAL:
+            return Affine(Vector(self.terms()[0]))
         if self.kind is Kind.SHIFT:
             own, factor, other = self.terms()
             return Affine(Vector(own), self.vector(other).times(Vector(factor)))
@@ -99,6 +101,10 @@ class Step:
 
 def composed(steps: Sequence[Step]) -> Affine:
     return functools.reduce(Affine.then, map(Step.affine, steps), Affine())
+
+
+def views_in(steps: Sequence[Step]) -> list[Node]:
+    return [step.result for step in steps if step.kind is Kind.VIEW]
 
 
 def _is_pointwise(node: Node, dtype: torch.dtype) -> bool:

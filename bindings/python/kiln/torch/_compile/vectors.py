@@ -14,6 +14,7 @@ from kiln.torch._compile.nodes import (
     FLOATS,
     aten,
     call,
+    call_after,
     converted,
     equal,
     fake,
@@ -22,13 +23,13 @@ from kiln.torch._compile.nodes import (
     same_sizes,
     shape,
 )
-from kiln.torch._compile.views import is_copy, is_reshape, uncopied
+from kiln.torch._compile.views import origin, uncopied, unshaped
 
 
 def number(value: object) -> float | None:
     """The finite number that an argument is, or is filled with."""
     if isinstance(value, Node) and is_tensor(value):
-        node = uncopied(value)
+        node = origin(value).node
         filler = {"full": 1, "scalar_tensor": 0}.get(operation(node))
         value = None if filler is None else node.args[filler]
         if isinstance(value, (int, float)) and fake(node).dtype not in FLOATS:
@@ -50,8 +51,7 @@ def varying_axes(operand: Node, rank: int) -> set[int]:
 
 def reshaped(node: Node, sizes: list[int]) -> Node:
     """Reads the tensor that `node` was itself reshaped or converted from."""
-    while is_copy(node) or is_reshape(node):
-        node = node.args[0]
+    node = unshaped(node)
     if len(sizes) == fake(node).dim() and all(
         size == -1 or equal(size, present) for size, present in zip(sizes, shape(node), strict=True)
     ):
@@ -100,7 +100,8 @@ class Vector(NamedTuple):
     def tensor(self, channels: int, beside: Node) -> Node:
         """With a value for every channel, on the device of `beside`."""
         if self.node is None:
-            return call(aten.new_full.default, beside, [channels], self.factor, dtype=torch.float32)
+            like = {"dtype": torch.float32, "device": fake(beside).device}
+            return call_after(beside, aten.full.default, [channels], self.factor, **like)
         node = self.node if self.factor == 1 else self.value()
         sizes = shape(node)
         if same_sizes(sizes[-1:], [channels]):

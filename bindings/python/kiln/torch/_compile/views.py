@@ -49,6 +49,13 @@ def uncopied(node: Node, dtype: torch.dtype | None = None) -> Node:
     return node
 
 
+def unshaped(node: Node) -> Node:
+    """The first tensor that had these values in this order."""
+    while is_copy(node) or is_reshape(node):
+        node = node.args[0]
+    return node
+
+
 def axis_after(view: Node, axis: int) -> int | None:
     """Where an axis of the view's input lies in its result, if it is still one whole axis."""
     before, after = shape(view.args[0]), shape(view)
@@ -91,4 +98,19 @@ def viewed(node: Node, views: Sequence[Node]) -> Node:
             node = call(view.target, node, *view.args[1:])
         else:
             node = call(aten.reshape.default, node, view.args[1])
+    return node
+
+
+def can_undo(view: Node) -> bool:
+    return operation(view) == "permute" or all(isinstance(n, int) for n in shape(view.args[0]))
+
+
+def unviewed(node: Node, views: Sequence[Node]) -> Node:
+    """The tensor of which `node` would be those views."""
+    for view in reversed(views):
+        if operation(view) == "permute":
+            order = [axis_after(view, axis) for axis in range(fake(view).dim())]
+            node = call(aten.permute.default, node, order)
+        else:
+            node = call(aten.reshape.default, node, list(shape(view.args[0])))
     return node
