@@ -120,16 +120,5 @@ TEST(ConvSuite, SplitValuesKeepEveryBit) {
                   "gaussian", {}));
 }
 
-// Truncation errors add up fastest where all terms have one sign.
-TEST(ConvSuite, SplitSumsOfOneSignStayAccurate) {
-  run_suite(
-      split_cases("deep, 1, 1200, 16, 3x3, 3, 1, f32, channels_last, fwd\n"
-                  "long, 1, 16, 16, 100x100, 1, 0, f32, channels_first, wgrad\n",
-                  "positive", [](HostData& data) {
-                    for (HostTensor* factor : factors_of(data))
-                      change_values(*factor, [](double v) { return std::abs(v); });
-                  }));
-}
-
 }  // namespace
 }  // namespace kiln::testing

@@ -139,6 +139,17 @@ TEST(Compile, Mma) {
   expect_clean("sm_120", {{kSmall, "mma"}, {kLarge, "mma", "", true}});
 }
 
+TEST(Compile, StrictF32AndLongStrides) {
+  const Layer strict{.type = DataType::kF32, .layout = Layout::kChannelsFirst};
+  const Layer transposed{.pass = Pass::kBackwardData,
+                         .x = {2, 2, 8000},
+                         .w = {300, 2, 500},
+                         .window = {.stride = {150}},
+                         .epilogue = kBiasRelu};
+  expect_clean("h100", {{strict, "split", "halo"}, {transposed, "folded"}});
+  expect_clean("sm_80", {{strict, "split_mma", "warp64x32"}});
+}
+
 TEST(Compile, Narrow) {
   const auto grouped = [](Pass pass, std::int64_t stride, Layout layout = Layout::kChannelsLast) {
     return Layer{.pass = pass,

@@ -377,6 +377,29 @@ TEST(Selection, LongAndSparseLinesGetTheirOwnAlgorithms) {
   }
 }
 
+TEST(Selection, LongStridesAreFoldedIntoChannels) {
+  Layer layer{.x = {2, 48, 30'000},
+              .w = {96, 48, 600},
+              .window = {.stride = {100}},
+              .layout = Layout::kChannelsFirst};
+  EXPECT_EQ(best(layer, "h100"), "folded");
+  layer.pass = Pass::kBackwardData;
+  EXPECT_EQ(best(layer, "h100"), "folded");
+  // An inverse STFT, whose one channel would fill no MMA.
+  layer.x[1] = layer.w[1] = 1;
+  EXPECT_THAT(best(layer, "h100"), ::testing::AnyOf("folded", "unrolled"));
+}
+
+TEST(Selection, StrictF32GoesToTensorCoresThatAreFastEnough) {
+  const Layer layer{.type = DataType::kF32, .x = {16, 320, 24, 20}, .w = {320, 320, 3, 3}};
+  EXPECT_EQ(best(layer, "h100"), "split");
+  EXPECT_EQ(best(layer, "a100"), "split_mma");
+  EXPECT_EQ(best(layer, "sm_86"), "fma");
+  // Only these three add their runs on ordinary cores.
+  for (const Candidate& candidate : rank(layer, DeviceInfo::named("h100"), {.algorithm = "split"}))
+    EXPECT_THAT(candidate.name, ::testing::ContainsRegex("^split:(halo|im2col|wgrad):"));
+}
+
 TEST(Selection, PatchesAreRestatedAsRows) {
   Layer layer{.x = {32, 3, 192, 320}, .w = {384, 3, 16, 16}, .window = {.stride = {16}}};
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFilter, Pass::kBackwardData}) {
