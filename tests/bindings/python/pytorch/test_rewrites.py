@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from plain import rewritten
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from kiln.torch._compile.nodes import is_tensor, operation
@@ -338,6 +339,14 @@ def test_symbolic_sizes():
     for arguments in (first, inputs(6, 9)):
         same_results(result, function, arguments)
     assert left_on_images(result) == set()
+
+
+def test_a_note_names_its_module():
+    model = nn.Sequential(nn.ReLU(), nn.ModuleDict({"inner": nn.Conv1d(C, C, 1)}))
+    result = rewritten(lambda x: model[1]["inner"](x), dynamic=True)
+    with torch.no_grad():
+        result.call(inputs(3)[0])
+    assert [note.layer for note in result.notes] == ["1.inner"]
 
 
 def test_what_is_padding_at_one_size_only_stays():

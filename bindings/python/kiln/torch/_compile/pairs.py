@@ -63,13 +63,13 @@ def fuse_pair(second: Site) -> None:
         return
     if len(layer.x.users) > 1 or layer.epilogue.residual is layer.x:
         return
-    # Layers of one pixel gain by being one call from the host.
     pixels = (example(fake(layer.x).numel()) or 0) // first.channels
     fuses = (
         second.dtype != torch.float32
         and first.channels <= _WIDEST_MIDDLE
         and pixels >= _FEWEST_PIXELS
     )
+    # Layers of one pixel gain by being one call from the host.
     if not fuses and not _has_one_pixel(layer.x):
         return
     second.update(dataclasses.replace(first.layer, second=Second(layer.weight, layer.epilogue)))

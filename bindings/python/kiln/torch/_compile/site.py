@@ -33,9 +33,8 @@ def layer_name(convolution: Node) -> str:
     """The path of the innermost module, or the node's name."""
     modules = list(convolution.meta.get("nn_module_stack", {}).values())
     # The path is Python, such as L['self']._modules['body'].conv.
-    words = re.findall(r"\w+", str(modules[-1][0])) if modules else []
-    path = [word for word in words if word not in ("L", "G", "self", "fn", "getattr", "_modules")]
-    return ".".join(path) or convolution.name
+    path = re.sub(r"\bL\['\w+'\]|\bgetattr\b|\b_modules\b", "", modules[-1][0]) if modules else ""
+    return ".".join(re.findall(r"\w+", path)) or convolution.name
 
 
 def _present(activation: Activation, **parts: object) -> list[str]:
