@@ -172,7 +172,25 @@ TEST(ConvSuite, ToNhwcCopiesPartsOfTiles) {
       "to_nhwc",
       "name,   n, c,  k,   input, filter, stride, pad, groups, dtype, layout,         passes\n"
       "odd,    3, 70, 19,  7x9,   3,      2,      1,   1,      f16,   channels_first, wgrad\n"
-      "volume, 2, 32, 128, 3x4x5, 1,      1,      0,   2,      bf16,  channels_first, wgrad\n");
+      "volume, 2, 32, 128, 3x4x5, 1,      1,      0,   2,      bf16,  channels_first, wgrad\n"
+      "skip,   2, 40, 20,  7x6,   1x3,    2,      1,   1,      f16,   channels_first, "
+      "fwd_bias_residual+dgrad\n"
+      "padded, 2, 18, 21,  5x5,   3,      1,      1,   1,      tf32,  channels_last,  fwd+dgrad\n");
+}
+
+// A channels-first filter is then read, or written, as it lies.
+TEST(ConvSuite, UnrolledTakesFewPixelsAtShortStrides) {
+  run_rows("unrolled",
+           "name,   n, c,  k,  input, filter, stride, pad, dtype, layout,         passes\n"
+           "few,    1, 24, 40, 5x4,   3,      1,      1,   f16,   channels_first, fwd+dgrad+wgrad\n"
+           "planes, 3, 20, 24, 7x7,   1,      1,      0,   tf32,  channels_last,  wgrad\n");
+}
+
+// Each group's last box runs on into the next group.
+TEST(ConvSuite, WgradTakesWideGroups) {
+  run_rows("wgrad",
+           "name, n, c,   k,   input, filter, pad, groups, passes\n"
+           "wide, 3, 216, 120, 7x9,   3,      1,   3,      wgrad\n");
 }
 
 // As from unfolding a signal: each channel is the one before it, a pixel later.

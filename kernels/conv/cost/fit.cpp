@@ -34,7 +34,6 @@ constexpr auto kFits = std::to_array<Fit>({
   {kRepackFilter,             kNone,   2.00, 0.884, 0.298},
   {kRepackNchwFilter,         kNone,   2.00, 0.884, 0.447},
   {kFinishSwapped,            kNone,   1.00, 0.884, 0.820},
-  {kToNhwc,                   kNone,   1.90, 0.884, 0.883},
   {kPack,                     kNone,   2.00, 0.884, 0.750},
   {kUnpack,                   kNone,   2.00, 0.884, 0.750},
   {kElementwise,              kTight,  1.50, 0.884, 0.850},

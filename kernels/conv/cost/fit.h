@@ -26,7 +26,6 @@ enum class KernelKind {
   kRepackFilter,
   kRepackNchwFilter,
   kFinishSwapped,
-  kToNhwc,
   kPack,
   kUnpack,
   kElementwise,

@@ -69,6 +69,12 @@ double l2_bytes(const Request& request, Multicast multicast, const Work& work) {
          work.column_bytes * (multicast == Multicast::kColumns ? columns_left : 1);
 }
 
+// Of a store that has no vectors. It is slowest where each element has a sector of its own.
+double clocks_per_element(const Request& request) {
+  const device::Strides strides = request.shape.dest_strides();
+  return strides.channel == 1 || (request.is_fprop() && strides.spatial[0] == 1) ? 0.25 : 1;
+}
+
 }  // namespace
 
 Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
@@ -105,6 +111,8 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
                               std::sqrt(tiling.tile_consumers());
   // That arithmetic keeps the SM busy, so other consumers' can't hide it.
   double fusions = fusion_clocks(request) * tiling.tile_blocks() * tiling.own_columns();
+  if (tiling.store_vector == 1)
+    fusions += clocks_per_element(request) * tiling.rows() * tiling.own_columns();
   end += fusions;
   if ((request.second ? *request.second : request).epilogue.residual)
     end += kL2Latency * (ceil_div(tiling.pieces(), tiling.buffers) - 1);

@@ -8,18 +8,10 @@ namespace kiln::conv {
 namespace {
 
 using device::Shape;
-using device::Strides;
 
 constexpr int kThreads = 256;
 
-bool is_contiguous_channels_first(const Shape& shape) {
-  const Strides& w = shape.w_strides;
-  return w.spatial[0] == 1 && w.spatial[1] == shape.axes[0].filter &&
-         w.spatial[2] == w.spatial[1] * shape.axes[1].filter && w.channel == shape.taps() &&
-         w.outer == shape.taps() * shape.c;
-}
-
-// Such a filter, as one with a single tap.
+// A contiguous channels-first filter, as one with a single tap.
 Shape with_taps_as_channels(Shape shape) {
   shape.c *= static_cast<int>(shape.taps());
   for (device::Axis& axis : shape.axes) axis = {};
@@ -31,7 +23,7 @@ Shape with_taps_as_channels(Shape shape) {
 
 SplitK::SplitK(const Request& request, i64 wanted, Order order)
     : request_(request),
-      keeps_order_(order == Order::kFilters && is_contiguous_channels_first(request.shape)),
+      keeps_order_(order == Order::kFilters && has_contiguous_nchw_filter(request.shape)),
       elements_(request.out.view.shape.product()),
       slice_bytes_(elements_ * size_of(request.element().accumulator)) {
   const std::size_t room =

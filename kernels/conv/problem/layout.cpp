@@ -62,6 +62,13 @@ bool has_contiguous_planes(const device::Strides& strides, const i64 (&sizes)[kA
          strides.spatial[2] == sizes[0] * sizes[1];
 }
 
+bool has_contiguous_nchw_filter(const device::Shape& shape) {
+  const device::Strides& w = shape.w_strides;
+  return has_contiguous_planes(
+             w, {shape.axes[0].filter, shape.axes[1].filter, shape.axes[2].filter}) &&
+         w.channel == shape.taps() && w.outer == shape.taps() * shape.c;
+}
+
 bool is_flat(const device::Strides& strides, const i64 (&sizes)[kAxes]) {
   return strides.spatial[1] == strides.spatial[0] * sizes[0] &&
          strides.spatial[2] == strides.spatial[1] * sizes[1] &&

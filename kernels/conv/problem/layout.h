@@ -28,6 +28,7 @@ bool has_flat_dest(const Request& request);
 bool is_pointwise(const device::Shape& shape);
 // Whether the pixels of each channel of an image lie end to end.
 bool has_contiguous_planes(const device::Strides& strides, const i64 (&sizes)[device::kAxes]);
+bool has_contiguous_nchw_filter(const device::Shape& shape);
 // Whether all pixels of all images lie at one stride.
 bool is_flat(const device::Strides& strides, const i64 (&sizes)[device::kAxes]);
 

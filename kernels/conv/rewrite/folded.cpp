@@ -1,5 +1,8 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 
+#include "conv/launch/tensor_maps.h"
 #include "conv/problem/layout.h"
 #include "conv/rewrite/packed/packed.h"
 
@@ -23,6 +26,7 @@ bool can_fold(const device::Axis& a) { return a.dilation == 1 && a.filter > a.st
 std::string stride_refusal(const Request& request) {
   const Shape& shape = request.shape;
   if (std::string why = packing_refusal(request); !why.empty()) return why;
+  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
   const int stride = std::ranges::max(shape.axes, {}, &device::Axis::stride).stride;
   if (stride > 2 || (stride == 2 && shape.transposed() && shape.c < kFewChannels)) return {};
   return "needs a stride over 2, or of 2 in the data gradient of a few channels";
@@ -40,9 +44,29 @@ std::string folding_refusal(const Request& request) {
 bool suits(const Request& request, Along along) {
   const Shape& shape = request.shape;
   const device::Strides& strides = shape.extents.y_strides;
-  if (along == Along::kPixels) return has_contiguous_planes(strides, shape.extents.y);
+  if (along == Along::kPixels)
+    return hopper::planes_refusal(request, hopper::Activations::y(shape)).empty();
   return channel_vector(request, strides, shape.k, request.type) * request.element_bytes() ==
          kVectorBytes;
+}
+
+// Whether a channels-first filter already is the matrix that unrolled windows meet.
+bool is_matrix(const Request& request) {
+  const Shape& shape = request.shape;
+  if (!has_contiguous_nchw_filter(shape) || shape.flip || shape.taps() == 1) return false;
+  if (!request.is_fprop()) return true;
+  return shape.w_strides.outer * request.element_bytes() % kVectorBytes == 0 &&
+         (!shape.transposed() || request.element().transposes);
+}
+
+// At short strides, unrolling spares few pixels a copy of their larger filter. It also takes a TF32
+// filter gradient to wgmma.
+std::string unrolling_refusal(const Request& request) {
+  const Shape& shape = request.shape;
+  std::string why = stride_refusal(request);
+  if (why.empty() || shape.groups != 1 || !packing_refusal(request).empty()) return why;
+  if (is_matrix(request) && shape.y_pixels() <= 2 * i64{shape.k}) return {};
+  return !request.is_fprop() && request.tf32 && request.x->id != kWorkspace ? "" : why;
 }
 
 template <bool kUnrolls>
@@ -75,7 +99,11 @@ Restatement fold(const Request& request) {
   // The zeros that fill the filter up meet pixels outside an output's window.
   result.repairs = adds_taps && request.is_fprop();
   result.x = x;
-  result.w = w;
+  if (kUnrolls && x.taps_first && is_matrix(request)) {
+    shape.w_strides.channel = 1;
+  } else {
+    result.w = w;
+  }
   if (shape.pass == device::Pass::kForward ? result.repairs : !suits(request, y.along))
     result.y = y;
   return result;
@@ -84,6 +112,7 @@ Restatement fold(const Request& request) {
 }  // namespace
 
 extern constexpr Rewrite kFolded = packed_rewrite<folding_refusal, fold<false>>("folded", true);
-extern constexpr Rewrite kUnrolled = packed_rewrite<stride_refusal, fold<true>>("unrolled", false);
+extern constexpr Rewrite kUnrolled =
+    packed_rewrite<unrolling_refusal, fold<true>>("unrolled", false);
 
 }  // namespace kiln::conv

@@ -18,6 +18,7 @@ std::string refusal(const Request& request) {
   if (std::string why = sm90_refusal(request); !why.empty()) return why;
   if (request.type != DataType::kF32 || request.tf32) return "serves strict f32";
   if (std::string why = packing_refusal(request); !why.empty()) return why;
+  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
   if (shape.c < kFewChannels || shape.k < kFewChannels)
     return fmt::format("needs {} channels or more", kFewChannels);
   return {};

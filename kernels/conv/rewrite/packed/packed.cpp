@@ -29,9 +29,11 @@ int arrange(Packing& packing, const Arrangement& arrangement) {
                                                : Axes{kChannel, kTap, kTap + 1, kTap + 2};
   const Axes pixels{kWindow, kWindow + 1, kWindow + 2}, outer{kOuter};
   const Along along = arrangement.along;
-  const std::array groups = along == Along::kChannels ? std::array{channels, pixels, outer}
-                            : along == Along::kPixels ? std::array{pixels, channels, outer}
-                                                      : std::array{outer, pixels, channels};
+  std::array groups = along == Along::kChannels ? std::array{channels, pixels, outer}
+                      : along == Along::kPixels ? std::array{pixels, channels, outer}
+                                                : std::array{outer, pixels, channels};
+  // Neighbouring rows should be neighbours in the tensor.
+  if (along == Along::kOuter && packing.strides.channel == 1) std::swap(groups[1], groups[2]);
   int* next = packing.order;
   for (const Axes& axes : groups) next = std::ranges::copy(axes, next).out;
   packing.row_axes = static_cast<int>(groups[0].size());
@@ -78,12 +80,11 @@ Arrangement Arrangement::of(const i64 (&sizes)[kAxes]) {
 std::string packing_refusal(const Request& request) {
   const Shape& shape = request.shape;
   if (std::string why = gemm_refusal(request); !why.empty()) return why;
-  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
   if (request.runtime_shapes) return "needs sizes that are compiled in";
   const auto& x = shape.extents.x;
   const double most =
       std::max({1.0 * shape.extents.batch * x[0] * x[1] * x[2], 1.0 * shape.y_pixels() * kProducts,
-                1.0 * shape.taps() * std::max(shape.c, shape.k) * kProducts});
+                1.0 * shape.taps() * shape.groups * std::max(shape.c, shape.k) * kProducts});
   return most > 0x1p30 ? "counts pixels, and a filter's taps and channels, in 30 bits" : "";
 }
 
@@ -102,10 +103,10 @@ void Packed::add_copy(Tensor tensor, const Arrangement& arrangement) {
   const Shape& shape = request_.shape;
   const device::Extents& extents = shape.extents;
   const i64 taps[] = {shape.axes[0].filter, shape.axes[1].filter, shape.axes[2].filter};
-  Packing packing =
-      tensor == kOfX   ? packing_of(extents.batch, shape.c, extents.x, extents.x_strides)
-      : tensor == kOfW ? packing_of(shape.k, shape.c, taps, shape.w_strides)
-                       : packing_of(extents.batch, shape.k, extents.y, extents.y_strides);
+  const int c = shape.groups * shape.c, k = shape.groups * shape.k;
+  Packing packing = tensor == kOfX   ? packing_of(extents.batch, c, extents.x, extents.x_strides)
+                    : tensor == kOfW ? packing_of(k, shape.c, taps, shape.w_strides)
+                                     : packing_of(extents.batch, k, extents.y, extents.y_strides);
   const int channel_axis = arrange(packing, arrangement);
 
   const bool is_input = tensor != output_, splits = is_input && restatement_.splits;

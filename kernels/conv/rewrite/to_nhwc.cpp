@@ -1,0 +1,75 @@
+#include <fmt/format.h>
+
+#include "conv/launch/tensor_maps.h"
+#include "conv/problem/layout.h"
+#include "conv/problem/refusals.h"
+#include "conv/rewrite/packed/packed.h"
+
+// The same layer on channels-last copies of the inputs that TMA can't read: those that are
+// channels-first, or whose channels don't fill whole vectors. The copies pay where pixels are few,
+// since the TMA kernels can split a reduction, and where each value is used many times.
+namespace kiln::conv {
+namespace {
+
+using device::kAxes, device::Shape;
+
+bool tma_reads(const Request& request, const device::Strides& strides) {
+  return channel_vector(request, strides, 0, request.type) * request.element_bytes() ==
+         kVectorBytes;
+}
+
+// A copy leaves out the pixels that a filter of one tap steps over.
+Arrangement subsampled(Shape& shape) {
+  Arrangement x = Arrangement::of(shape.extents.x);
+  for (int axis = 0; axis < kAxes; ++axis) {
+    device::Axis& a = shape.axes[axis];
+    if (a.filter > 1) continue;
+    shape.extents.x[axis] = shape.extents.y[axis];
+    x.cuts.at(axis) = {
+        .windows = static_cast<int>(shape.extents.y[axis]), .step = a.stride, .pad = a.pad};
+    a = {};
+  }
+  return x;
+}
+
+Restatement as_nhwc(const Request& request) {
+  // Below this, scattering a filter gradient costs less than another launch.
+  constexpr i64 kLargeFilter = 1 << 19;
+  const Shape& shape = request.shape;
+  Restatement result{.names = {"x as NHWC", "w as NHWC", "dy as NHWC"}, .shape = shape};
+  if (!shape.transposed() && !tma_reads(request, shape.extents.x_strides))
+    result.x = subsampled(result.shape);
+  if (shape.pass != device::Pass::kForward && !tma_reads(request, shape.extents.y_strides))
+    result.y = Arrangement::of(shape.extents.y);
+
+  const bool moves_filter =
+      request.is_fprop()
+          ? hopper::FilterRoute(request).repacked
+          : shape.w_strides.channel != 1 && request.out.view.shape.product() >= kLargeFilter;
+  if (!moves_filter) return result;
+  result.w = Arrangement::of({shape.axes[0].filter, shape.axes[1].filter, shape.axes[2].filter});
+  if (shape.transposed()) result.w->along = Along::kOuter;
+  return result;
+}
+
+std::string refusal(const Request& request) {
+  const Shape& shape = request.shape;
+  if (std::string why = sm90_refusal(request); !why.empty()) return why;
+  if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
+  if (std::string why = packing_refusal(request); !why.empty()) return why;
+  if (!request.is_fprop() && !request.element().transposes)
+    return "wgmma transposes only f16 and bf16 operands";
+  if (!request.aligned) return "needs tensors aligned to 16 bytes";
+  if (shape.source_channels() < kFewChannels)
+    return fmt::format("needs {} channels or more in a group", kFewChannels);
+  const Restatement copies = as_nhwc(request);
+  return copies.x || copies.y || (copies.w && request.is_fprop())
+             ? ""
+             : "TMA reads the inputs as they lie";
+}
+
+}  // namespace
+
+extern constexpr Rewrite kToNhwc = packed_rewrite<refusal, as_nhwc>("to_nhwc", false);
+
+}  // namespace kiln::conv
