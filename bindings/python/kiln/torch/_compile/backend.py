@@ -78,8 +78,7 @@ def backend(
     trains = torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in inputs
     )
-    whole = () if trains else KEPT_WHOLE
-    table = {op: rule for op, rule in inductor.select_decomp_table().items() if op not in whole}
+    table = inductor.Decompositions([] if trains else sorted(map(str, KEPT_WHOLE)))
     return inductor.compile_fx(model, inputs, config_patches=settings, decompositions=table)
 
 

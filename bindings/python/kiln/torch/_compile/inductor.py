@@ -55,6 +55,19 @@ def reset_cuda_graphs() -> None:
     reset_cudagraph_trees()
 
 
+class Decompositions(dict[Any, Any]):
+    """Inductor's, but for the operators of these names."""
+
+    def __init__(self, kept_whole: Sequence[str]) -> None:
+        rules = select_decomp_table().items()
+        super().__init__((key, rule) for key, rule in rules if str(key) not in kept_whole)
+        self.kept_whole = kept_whole
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Newer versions pickle it into the caches' keys, and some rules can't be pickled."""
+        return Decompositions, (self.kept_whole,)
+
+
 class _Chain(CustomGraphPass):
     def __init__(self, *passes: Any) -> None:  # noqa: ANN401
         self.passes = passes

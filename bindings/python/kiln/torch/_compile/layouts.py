@@ -73,7 +73,7 @@ def _sees_strides(node: fx.Node) -> bool:
     return not inductor.is_aten(node) and node.target is not operator.getitem
 
 
-def _pin(tensor: Tensor, _order: Sequence[int]) -> Tensor:
+def _pin(tensor: Tensor) -> Tensor:
     """Only a mark, which no rewrite sees through."""
     return tensor
 
@@ -109,7 +109,7 @@ def pin_strides(graph: fx.Graph) -> None:
                 continue
             if base not in pins:
                 with graph.inserting_after(base):
-                    pins[base] = graph.call_function(_pin, (base, _order(value)))
+                    pins[base] = graph.call_function(_pin, (base,))
                 pins[base].meta["val"] = value
             user.replace_input_with(base, pins[base])
 
@@ -127,6 +127,21 @@ def _update(node: fx.Node) -> None:
     node.meta["val"] = inductor.with_fakes(node.target, *node.args, **node.kwargs)
 
 
+def _restored(source: fx.Node, old: Tensor) -> fx.Node:
+    def strides(tensor: Tensor) -> list[int]:
+        return [inductor.hint(stride) for stride in tensor.stride()]
+
+    if strides(source.meta["val"]) == strides(old):
+        return source
+    source = _reordered(source, _order(old))
+    # The stride of an axis of size 1 shows too: DistributedDataParallel warns of it.
+    axes = zip(old.shape, strides(old), strides(source.meta["val"]), strict=True)
+    fixed = all(isinstance(number, int) for number in (*old.shape, *old.stride()))
+    if fixed and {size for size, before, now in axes if before != now} == {1}:
+        return call(source.graph, aten.as_strided.default, source, [*old.shape], [*old.stride()])
+    return source
+
+
 def settle(graph: fx.Graph) -> None:
     """Follows the new layouts through the graph, and makes each pin a copy or nothing."""
     changed = False
@@ -134,10 +149,7 @@ def settle(graph: fx.Graph) -> None:
         changed = changed or node.target is fused_convolution
         with graph.inserting_before(node):
             if node.target is _pin:
-                source, order = node.args
-                strides = (map(inductor.hint, each.meta["val"].stride()) for each in (node, source))
-                same = all(map(operator.eq, *strides))
-                node.replace_all_uses_with(source if same else _reordered(source, order))
+                node.replace_all_uses_with(_restored(node.args[0], node.meta["val"]))
                 graph.erase_node(node)
             elif changed:
                 _update(node)
