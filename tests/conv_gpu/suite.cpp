@@ -64,6 +64,10 @@ bool upsamples(const conv::Problem& problem) {
          (problem.second && problem.second->window.upsample.product() > 1);
 }
 
+bool is_resized(const Case& test) {
+  return test.planned && test.planned->y.shape != test.call.problem.y.shape;
+}
+
 bool same_bits(const tools::Outputs& a, const tools::Outputs& b) {
   return std::ranges::all_of(a, [&](const auto& entry) {
     const auto& [id, tensor] = entry;
@@ -181,8 +185,10 @@ class Runner {
 
     for (Trial& trial : trials) {
       if (trial.output) {
-        const tools::Verdict verdict =
-            expectation->check(*trial.output, tools::accuracy_of(trial.candidate.name));
+        tools::Accuracy accuracy = tools::accuracy_of(trial.candidate.name);
+        // On other pointers or sizes a fallback may run, whose name isn't known.
+        accuracy.folded_filter |= !test.placement.misalignment.empty() || is_resized(test);
+        const tools::Verdict verdict = expectation->check(*trial.output, accuracy);
         if (!verdict.ok()) trial.failure = verdict.describe() + " " + trial.failure;
         if (const auto folder = text_setting("KILN_TEST_SAVE"); !verdict.ok() && !folder.empty()) {
           data.save(fmt::format("{}/{}-{}", folder, test.name, trial.candidate.algorithm),
@@ -209,7 +215,7 @@ class Runner {
                std::vector<Trial>& trials) {
     const conv::Problem& problem = test.call.problem;
     const conv::Sizes sizes{problem.x, problem.y, problem.epilogue.residual};
-    const bool resized = test.planned && test.planned->y.shape != problem.y.shape;
+    const bool resized = is_resized(test);
     const auto workspace_of = [&](const conv::Plan& plan) {
       return resized ? plan.workspace_size(sizes) : plan.workspace_size();
     };
