@@ -78,6 +78,41 @@ class Statistics(Generic[T]):
 
 
 @dataclass
+class Derivative(Generic[T]):
+    """Takes the output, a gradient, back through activation(a * raw + b) and the norm of `raw`.
+
+    With `activated`, the activation's stored result gives the derivative, and a and b are unused.
+    Both tensors have the output's type and shape. `a`, `b`, `mean` and `variance` are as
+    `Statistics` gives them, all (K) or all (N, K). The parameters' gradients are of their type.
+    """
+
+    activation: Activation = Activation()  # not an expression
+    raw: T | None = None
+    activated: T | None = None
+    a: T | None = None  # both or neither
+    b: T | None = None
+    norm_groups: int = 0  # if not zero, it needs `raw`, `mean` and `variance`
+    mean: T | None = None
+    variance: T | None = None
+    weight: T | None = None
+    bias_gradient: bool = False  # of the layer that made `raw`
+
+
+@dataclass
+class NormBackward(Generic[T]):
+    """The incoming gradient g becomes p * g + q * (raw - mean) + r, the result "raw_gradient".
+
+    That is `x`, or `weight` in a filter gradient.
+    """
+
+    raw: T
+    mean: T
+    p: T
+    q: T
+    r: T
+
+
+@dataclass
 class Layer(Generic[T]):
     """Each tuple has a value for every spatial axis, or is empty for the default."""
 
@@ -97,6 +132,8 @@ class Layer(Generic[T]):
     second: Second[T] | None = None  # not if transposed
     channel_norm: ChannelNorm[T] | None = None
     statistics: Statistics[T] | None = None
+    derivative: Derivative[T] | None = None  # with none of the three parts above
+    norm_backward: NormBackward[T] | None = None
     epsilon: float = 1e-5
     channels_last: bool = True  # the layout of the results, and the one that inputs are read in
     filter_gradient: bool = False  # `weight` is then the output's gradient
@@ -109,6 +146,12 @@ class Layer(Generic[T]):
         if self.statistics:
             names += ["mean", "variance"]
             names += ["next_a", "next_b"] if self.statistics.norm_groups else []
+        if self.derivative and self.derivative.norm_groups:
+            names += ["norm_weight_gradient", "norm_bias_gradient", "next_p", "next_q", "next_r"]
+        if self.derivative and self.derivative.bias_gradient:
+            names.append("bias_gradient")
+        if self.norm_backward:
+            names.append("raw_gradient")
         return names
 
     def arguments(self) -> tuple[list[T], str]:
@@ -123,6 +166,7 @@ class Layer(Generic[T]):
 
 
 _TENSORS = {"x", "weight", "a", "b", "scale", "bias", "residual"}
+_TENSORS |= {"raw", "activated", "mean", "variance", "p", "q", "r"}
 _PARTS: dict[str, type] = {
     "activation": Activation,
     "prologue": Prologue,
@@ -130,6 +174,8 @@ _PARTS: dict[str, type] = {
     "second": Second,
     "channel_norm": ChannelNorm,
     "statistics": Statistics,
+    "derivative": Derivative,
+    "norm_backward": NormBackward,
 }
 
 
@@ -185,7 +231,12 @@ def _new_results(
     def new(name: str) -> Tensor:
         if name in ("y", "normalized"):
             return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+        if name == "raw_gradient":
+            like = layer.weight if layer.filter_gradient else x
+            return torch.empty_permuted(like.shape, order, dtype=x.dtype, device=x.device)
         per_image = layer.statistics and layer.statistics.per == "image"
+        if layer.derivative and layer.derivative.mean is not None:
+            per_image = name.startswith("next") and layer.derivative.mean.dim() == 2
         wide = torch.promote_types(x.dtype, torch.float32)
         return x.new_empty(shape[:2] if per_image else shape[1:2], dtype=wide)
 
