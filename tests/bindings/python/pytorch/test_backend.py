@@ -26,6 +26,10 @@ def fresh_compiler(tmp_path_factory, monkeypatch):
         yield
 
 
+def has_kernels_of_its_own(code):
+    return "async_compile.triton" in code or "async_compile.cpp" in code
+
+
 class Stage(nn.Module):
     """Two chunks of one result meet the next, which has read one as its input and its residual."""
 
@@ -50,13 +54,38 @@ def test_layers_write_into_a_concatenation_at_any_size():
         y, (code,) = run_and_get_code(compiled, x)
     assert (calls.kiln, calls.pytorch) == (3, 0)
     assert_close(y, model(x), check_stride=True)
-    assert "async_compile.triton" not in code and "async_compile.cpp" not in code
+    assert not has_kernels_of_its_own(code)
 
     model.step.weight.neg_()
     x, before = integers(3, 8, 5, 2), compiles()
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_close(compiled(x), model(x))
     assert compiles() == before
+
+
+class Norms(nn.Module):
+    """Layers with further results: unread ones, and one that goes into a concatenation."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv1d(4, 4, 1) for _ in range(4))
+        self.norm = nn.GroupNorm(2, 4)
+
+    def forward(self, x):
+        a, b, c, d = self.layers
+        raw = b(self.norm(a(x)).relu())
+        return d(torch.cat([c(raw), F.normalize(raw)], 2))
+
+
+@torch.no_grad()
+def test_a_layers_further_results_reach_their_readers():
+    model, x = Norms().to(DEVICE), torch.randn(1, 5, 4, device=DEVICE).mT
+    model.layers[3].register_forward_hook(lambda *hooked: hooked[2].mT.contiguous())
+    y, (code,) = run_and_get_code(
+        torch.compile(model, backend="kiln", options={"freezing": True}), x
+    )
+    assert_close(y, model(x), check_stride=True)
+    assert not has_kernels_of_its_own(code)
 
 
 class Counted(CustomGraphPass):

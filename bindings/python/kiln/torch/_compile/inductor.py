@@ -189,14 +189,19 @@ def _write_at_top(wrapper: Any, line: str) -> None:  # noqa: ANN401
     wrapper.add_import_once(line)
 
 
-class _FurtherResult(ir.Buffer):
+class _FurtherResult(ir.InputsKernel):
+    """No operation of its own. Inductor takes a buffer of this class to be in memory."""
+
     def __init__(self, layout: Any, producer: Buffer) -> None:  # noqa: ANN401
-        super().__init__(name=None, layout=layout)
+        super().__init__(name=None, layout=layout, inputs=[])
         self.producer = producer
         self.name = V.graph.register_buffer(self)
 
     def get_defining_op(self) -> Buffer:
         return self.producer
+
+    def get_operation_name(self) -> str:
+        return str(self.producer.get_operation_name())
 
     def should_allocate(self) -> bool:
         return True

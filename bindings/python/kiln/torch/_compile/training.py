@@ -1,4 +1,4 @@
-"""Moves the convolutions of a graph with gradients to Kiln, channels-last and with only a bias."""
+"""Moves the convolutions of a graph with gradients to Kiln, with only a bias fused."""
 
 import dataclasses
 import operator
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from kiln.torch import _private
 from kiln.torch._compile.layouts import call
 from kiln.torch._compile.trust import doubt_about, plain_layer
 from kiln.torch._fused import Layer, fused_convolution
@@ -18,6 +19,15 @@ aten = torch.ops.aten
 def has_gradients(graph: fx.Graph) -> bool:
     """Whether it is a forward and a backward graph in one."""
     return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+
+
+def _layer(x: fx.Node, weight: fx.Node, window: Sequence[object]) -> Layer[fx.Node] | None:
+    """As in Inductor, only 2-D layers become channels-last, since the norms here aren't fused."""
+    layer = plain_layer(x, weight, window)
+    if layer and weight.meta["val"].dim() != 4:
+        formats = {_private.suggest_memory_format(node.meta["val"]) for node in (x, weight)}
+        layer.channels_last = formats != {torch.contiguous_format}
+    return layer
 
 
 def _replace(old: fx.Node, layer: Layer[fx.Node], shape_of: fx.Node | None = None) -> None:
@@ -44,7 +54,7 @@ def _note(weight: fx.Node, what: str, fused: str, doubt: str | None) -> Fusion:
 
 def _move_forward(node: fx.Node) -> Fusion:
     x, weight, bias, *window = node.args
-    layer = plain_layer(x, weight, window)
+    layer = _layer(x, weight, window)
     doubt = doubt_about(layer, node.meta["val"])
     if layer and not doubt:
         layer.epilogue.bias = bias
@@ -54,7 +64,7 @@ def _move_forward(node: fx.Node) -> Fusion:
 
 def _move_backward(node: fx.Node) -> Sequence[Fusion]:
     grad, x, weight, _, *window, mask = node.args
-    forward, mask, notes = plain_layer(x, weight, window), list(mask), []
+    forward, mask, notes = _layer(x, weight, window), list(mask), []
     for item in list(node.users):
         index, layer = item.args[1], None
         if index == 2 or not mask[index]:

@@ -5,6 +5,7 @@ PyTorch's kernel stays ATen's, and enable() then offers it to Kiln as it does an
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,9 +33,10 @@ def device_index(device: torch.device) -> int:
     return -1 if device.index is None else int(device.index)
 
 
-def _channels_last(tensor: Tensor) -> Layout:
+def _packed(tensor: Tensor, channels_last: bool) -> Layout:
     shape = [inductor.hint(size) for size in tensor.shape]
-    return layout(tensor.dtype, shape, channels_last_strides(shape))
+    first = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return layout(tensor.dtype, shape, channels_last_strides(shape) if channels_last else first)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,7 +76,7 @@ def doubt_about(layer: Layer[fx.Node] | None, result: Tensor) -> str | None:
         return "its sizes depend on the data"
     if any(inductor.hint(tensor.numel()) == 0 for tensor in tensors):
         return "a tensor is empty"
-    *inputs, output = map(_channels_last, tensors)
+    *inputs, output = (_packed(tensor, layer.channels_last) for tensor in tensors)
     call = tuple(inputs), (output,), options, device_index(result.device)
     return _doubt(call, torch.backends.cudnn.conv.fp32_precision) or None
 
