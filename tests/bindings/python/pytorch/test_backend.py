@@ -30,6 +30,10 @@ def has_kernels_of_its_own(code):
     return "async_compile.triton" in code or "async_compile.cpp" in code
 
 
+def plans():
+    return [row for row in kt.report().rows if row.input != "any"]
+
+
 class Stage(nn.Module):
     """Two chunks of one result meet the next, which has read one as its input and its residual."""
 
@@ -81,9 +85,11 @@ class Norms(nn.Module):
 def test_a_layers_further_results_reach_their_readers():
     model, x = Norms().to(DEVICE), torch.randn(1, 5, 4, device=DEVICE).mT
     model.layers[3].register_forward_hook(lambda *hooked: hooked[2].mT.contiguous())
-    y, (code,) = run_and_get_code(
-        torch.compile(model, backend="kiln", options={"freezing": True}), x
-    )
+    compiled = torch.compile(model, backend="kiln", options={"freezing": True})
+    known = len(plans())
+    y, (code,) = run_and_get_code(compiled, x)
+    # What was compiled ahead is what ran.
+    assert [row.kiln_calls for row in plans()[known:]] == [1] * 4
     assert_close(y, model(x), check_stride=True)
     assert not has_kernels_of_its_own(code)
 
