@@ -1,4 +1,8 @@
-"""Turns the convolutions of an inference graph into Kiln's operator, with all that it can fuse."""
+"""Turns the convolutions of an inference graph into Kiln's operator, with all that it can fuse.
+
+steps.py, activations.py, norms.py and borders.py only recognise what a graph computes. The files
+whose functions are called here move what those find into a Site.
+"""
 
 from collections.abc import Callable
 
