@@ -50,10 +50,24 @@ conv::Sizes sizes_of(const conv::Problem& problem) {
 
 void Call::execute(const conv::Plan& plan, const conv::Sizes* sizes, std::size_t workspace,
                    Stream stream) {
+  launch(plan, sizes, workspace, stream, false);
+}
+
+void Call::rehearse(const conv::Plan& plan, Stream stream) {
+  // PyTorch's times include its own copies.
+  for (const Bound& each : std::span(bound_).first(count_)) each.operand->forget_copy();
+  const conv::Sizes sizes = sizes_of(problem);
+  launch(plan, &sizes, plan.workspace_size(sizes), stream, true);
+}
+
+void Call::launch(const conv::Plan& plan, const conv::Sizes* sizes, std::size_t workspace,
+                  Stream stream, bool rehearsal) {
+  const auto [id, layout] = output_of(problem);
   Operands operands;
-  for (const auto& [id, operand] : std::span(bound_).first(count_))
-    operands.set(id, operand->address());
-  if (const auto [id, layout] = output_of(problem); !operands.find(id)) {
+  for (const Bound& each : std::span(bound_).first(count_)) {
+    if (!rehearsal || each.id != id) operands.set(each.id, each.operand->address());
+  }
+  if (!operands.find(id)) {
     if (!output_) output_ = Tensor::empty(layout, device);
     operands.set(id, output_.address());
   }
@@ -61,10 +75,6 @@ void Call::execute(const conv::Plan& plan, const conv::Sizes* sizes, std::size_t
   const Tensor scratch = workspace > 0 ? Tensor::workspace(workspace, device) : Tensor();
   if (scratch) operands.workspace(scratch.address(), workspace);
   plan.execute(operands, stream, {numbers.scalars, numbers.second, sizes});
-}
-
-void Call::forget_copies() const {
-  for (const Bound& each : std::span(bound_).first(count_)) each.operand->forget_copy();
 }
 
 const Tensor& Call::source(OperandId id) const {

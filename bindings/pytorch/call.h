@@ -32,9 +32,10 @@ class Call {
   void execute(const conv::Plan& plan, const conv::Sizes* sizes, std::size_t workspace,
                Stream stream);
   [[nodiscard]] Tensor take_output() { return std::move(output_); }
-  // These two are for timing. The problem must be one that ATen's operators can state.
+  // The rest is for timing. This leaves a bound output alone, since it may be the residual too.
+  void rehearse(const conv::Plan& plan, Stream stream);
+  // The problem must be one that ATen's operators can state.
   void execute_on_pytorch() const;
-  void forget_copies() const;
 
   conv::Problem problem;
   conv::ExecuteOptions numbers;  // its sizes are ignored
@@ -47,6 +48,8 @@ class Call {
     OperandId id = 0;
     Operand* operand = nullptr;
   };
+  void launch(const conv::Plan& plan, const conv::Sizes* sizes, std::size_t workspace,
+              Stream stream, bool rehearsal);
   [[nodiscard]] const Tensor& source(OperandId id) const;
 
   std::array<Bound, 24> bound_{};

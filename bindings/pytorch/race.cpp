@@ -45,11 +45,8 @@ void Race::start(Call& call, Stream stream) {
   laps_.resize(plans_.size() + (against_pytorch_ ? 1 : 0));
   benchmark_ = call.switches.benchmark;
   Tensor ballast;
-  const conv::Sizes sizes = sizes_of(call.problem);
   const auto run = [&](std::size_t i) {
-    if (i == plans_.size()) return call.execute_on_pytorch();
-    call.forget_copies();  // PyTorch's times include its own
-    call.execute(plans_[i], &sizes, plans_[i].workspace_size(sizes), stream);
+    i == plans_.size() ? call.execute_on_pytorch() : call.rehearse(plans_[i], stream);
   };
   for (int lap = 0; lap < kLaps; ++lap) {
     for (std::size_t i = 0; i < laps_.size(); ++i) {
@@ -106,7 +103,9 @@ std::optional<std::vector<double>> run_alone(Race& race, const conv::Problem& pr
   call.problem = problem;
   std::deque<Tensor> tensors;
   std::deque<Operand> operands;
-  for (const conv::OperandInfo& each : conv::operands_of(problem)) {
+  const std::vector<conv::OperandInfo> all = conv::operands_of(problem);
+  for (const conv::OperandInfo& each :
+       std::span(all).subspan(1)) {  // a rehearsal has its own output
     const conv::Tensor& given = each.tensor;
     const conv::Tensor layout =
         given.strides.empty()

@@ -81,17 +81,33 @@ class Norms(nn.Module):
         return d(torch.cat([c(raw), F.normalize(raw)], 2))
 
 
+@config.patch(freezing=True)
 @torch.no_grad()
 def test_a_layers_further_results_reach_their_readers():
     model, x = Norms().to(DEVICE), torch.randn(1, 5, 4, device=DEVICE).mT
     model.layers[3].register_forward_hook(lambda *hooked: hooked[2].mT.contiguous())
-    compiled = torch.compile(model, backend="kiln", options={"freezing": True})
+    compiled = torch.compile(model, backend="kiln")
     known = len(plans())
     y, (code,) = run_and_get_code(compiled, x)
     # What was compiled ahead is what ran.
     assert [row.kiln_calls for row in plans()[known:]] == [1] * 4
     assert_close(y, model(x), check_stride=True)
     assert not has_kernels_of_its_own(code)
+
+
+@torch.no_grad()
+def test_a_result_overwrites_a_residual_that_is_done_with():
+    def blocks(x, w):
+        first = F.conv2d(x, w).relu() + x
+        kept = F.conv2d(x, w).relu() + first
+        last = F.conv2d(x, w).relu() + kept
+        return kept, last
+
+    x, w = integers(1, 8, 2, 3), integers(8, 8, 1, 1)
+    expected, original = blocks(x, w), x.clone()
+    ours, (code,) = run_and_get_code(torch.compile(blocks, backend="kiln"), x, w)
+    assert_close((ours, x), (expected, original))
+    assert code.count(f"= empty_strided_{DEVICE}(") == 2
 
 
 class Counted(CustomGraphPass):
@@ -182,9 +198,9 @@ def mixed(axes, size=4):
 @torch.no_grad()
 def test_a_channels_first_model_keeps_its_strides(axes, freezing):
     model, x = mixed(axes)
-    compiled = torch.compile(model, backend="kiln", options={"freezing": freezing})
+    compiled = torch.compile(model, backend="kiln")
     for each in (x, mixed(axes, 5)[1]):
-        with counting() as calls:
+        with counting() as calls, config.patch(freezing=freezing):
             ours = compiled(each)
         assert calls.kiln == 3
         assert_close(ours, model(each), rtol=1e-4, atol=1e-4, check_stride=True)

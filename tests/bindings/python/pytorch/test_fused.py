@@ -1,5 +1,7 @@
 """kiln::fused_convolution, against the operations that it stands for."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -85,6 +87,20 @@ def test_slices_are_read_and_written_where_they_lie():
     assert "aten::copy_" not in {event.name for event in profile.events()}
     assert (x._use_count(), y._use_count()) == owners
     assert "f16 8x8x1x1x1 channels-last residual" in {row.layer for row in kt.report().rows}
+
+
+def test_tuning_leaves_a_residual_in_the_output_alone():
+    x, w, y = integers(1, 8, 1, 2), integers(8, 8, 1, 1), integers(1, 8, 1, 2)
+    step, expected = F.conv2d(x.float(), w.float()), y.float()
+    tensors, options = Layer(x, w, epilogue=Epilogue(residual=y)).arguments()
+    deadline = time.monotonic() + 120
+    with torch.backends.cudnn.flags(True, benchmark=True):
+        while "tuned" not in [row.why for row in kt.report().rows if row.input == "1x8x1x2"]:
+            assert time.monotonic() < deadline
+            y.copy_(expected)
+            fused_convolution_out(tensors, [y], options)
+            assert torch.equal(y.float(), expected + step)
+            time.sleep(0.05)
 
 
 @pytest.mark.parametrize(

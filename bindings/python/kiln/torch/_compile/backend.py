@@ -70,8 +70,9 @@ def backend(
     if not inductor.writes_python(settings):
         warnings.warn("Kiln fuses nothing under cpp_wrapper or fx_wrapper", stacklevel=1)
         return inductor.compile_fx(model, inputs, config_patches=settings)
-    freezing = settings.get("freezing", inductor.config.freezing)
-    compilation = _Compilation(frozen=bool(freezing) and not torch.is_grad_enabled())
+    # Dynamo makes the weights inputs, which can't be frozen, unless the global setting is on.
+    freezes = settings.get("freezing", inductor.config.freezing) and not torch.is_grad_enabled()
+    compilation = _Compilation(frozen=bool(freezes and list(model.parameters())))
     inductor.add_pass(settings, "joint_custom_pre_pass", _Pass(compilation.fuse))
     inductor.add_pass(settings, "post_grad_custom_post_pass", _Pass(compilation.prepare_lowering))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -189,6 +189,16 @@ def _write_at_top(wrapper: Any, line: str) -> None:  # noqa: ANN401
     wrapper.add_import_once(line)
 
 
+class OutCall(NamedTuple):
+    """operator(inputs, results, text), on results that Inductor allocates."""
+
+    operator: OpOverload
+    inputs: Sequence[Buffer]
+    layouts: Sequence[Any]
+    text: str
+    overwrites: int | None  # the input whose memory the first result may take, if it is done with
+
+
 class _FurtherResult(ir.InputsKernel):
     """No operation of its own. Inductor takes a buffer of this class to be in memory."""
 
@@ -204,51 +214,61 @@ class _FurtherResult(ir.InputsKernel):
         return str(self.producer.get_operation_name())
 
     def should_allocate(self) -> bool:
-        return True
+        return False
 
 
 class _OutCall(ir.ExternKernel):
     """Inductor's own out variants have one result. Stating the others as mutations of empty
     buffers won't do: its scheduler can then move a reader ahead of the call."""
 
-    def __init__(
-        self, operator: OpOverload, inputs: Sequence[Buffer], layouts: Sequence[Any], text: str
-    ) -> None:
-        super().__init__(None, layouts[0], self.unwrap_storage(inputs))
-        self.operator, self.text = operator, text
+    def __init__(self, call: OutCall) -> None:
+        super().__init__(None, call.layouts[0], self.unwrap_storage(call.inputs))
+        self.operator, self.text, self.overwrites = call.operator, call.text, call.overwrites
         self.name = V.graph.register_buffer(self)
-        self.further = [_FurtherResult(layout, self) for layout in layouts[1:]]
+        self.further = [_FurtherResult(layout, self) for layout in call.layouts[1:]]
         V.graph.register_operation(self)
 
     def get_outputs(self) -> list[Buffer]:
         return [self, *self.further]
 
     def should_allocate(self) -> bool:
-        return True
+        return False  # codegen() does, since Inductor would skip a result that nothing reads
+
+    def _can_overwrite(self, old: Buffer, wrapper: Any) -> bool:  # noqa: ANN401
+        name = old.get_name()
+        return bool(
+            isinstance(old, (ir.ComputedBuffer, _OutCall, _FurtherResult))
+            and type(old.layout) is type(self.layout) is ir.FixedLayout
+            and old.layout == self.layout
+            and [each.get_name() for each in self.inputs].count(name) == 1
+            and name in V.graph.scheduler.current_node.last_usage
+            and name not in V.graph.mutated_buffers
+            and name in wrapper.allocated
+            and wrapper.can_reuse(old)
+        )
 
     def codegen(self, wrapper: Any) -> None:  # noqa: ANN401
-        unread = [each for each in self.get_outputs() if each.name in V.graph.removed_buffers]
-        for each in unread:
-            V.graph.removed_buffers.discard(each.name)
+        inputs, results = list(self.inputs), self.get_outputs()
+        unread = [each for each in results if each.name in V.graph.removed_buffers]
+        V.graph.removed_buffers.difference_update(each.name for each in unread)
+        if self.overwrites is not None and self._can_overwrite(inputs[self.overwrites], wrapper):
+            wrapper.codegen_inplace_reuse(inputs[self.overwrites], self)
+            inputs[self.overwrites] = self
+        for each in results:
             wrapper.codegen_allocation(each)
-        inputs, results = (
-            ", ".join(each.codegen_reference() for each in group)
-            for group in (self.inputs, self.get_outputs())
+        lists = (
+            ", ".join(each.codegen_reference() for each in group) for group in (inputs, results)
         )
         name = self.operator.name().replace("::", "_")
         _write_at_top(wrapper, f"{name} = torch.ops.{self.operator}._op")
         self.codegen_comment(wrapper)
-        wrapper.writeline(f"{name}([{inputs}], [{results}], {self.text!r})")
+        wrapper.writeline("{}([{}], [{}], {!r})".format(name, *lists, self.text))
         for each in unread:
             wrapper.codegen_free(each)
 
 
-def call_out_variant(
-    operator: OpOverload, inputs: Sequence[Buffer], layouts: Sequence[Any], text: str
-) -> list[Buffer]:
-    """operator(inputs, results, text), on results that Inductor allocates."""
-    call = _OutCall(operator, inputs, layouts, text)
-    return [ir.TensorBox.create(each) for each in call.get_outputs()]
+def add_call(call: OutCall) -> list[Buffer]:
+    return [ir.TensorBox.create(each) for each in _OutCall(call).get_outputs()]
 
 
 def concatenate(

@@ -34,9 +34,11 @@ def _layouts(buffers: Sequence[Buffer]) -> tuple[trust.Layout, ...]:
 @inductor.lowering_of(fused_convolution)
 def _lower(tensors: Sequence[Buffer], options: str, _shape: object = None) -> list[Buffer]:
     node = inductor.current_node()
-    channels_last = Layer.from_arguments(tensors, options).channels_last
+    layer = Layer.from_arguments(range(len(tensors)), options)
     inputs = [
-        inductor.realized(inductor.constant(n) if n.op == "get_attr" else tensor, channels_last)
+        inductor.realized(
+            inductor.constant(n) if n.op == "get_attr" else tensor, layer.channels_last
+        )
         for n, tensor in zip(node.args[0], tensors, strict=True)
     ]
     values = node.meta["val"]
@@ -44,7 +46,10 @@ def _lower(tensors: Sequence[Buffer], options: str, _shape: object = None) -> li
         inductor.fixed_layout(value, claim_slice(node, index) or value.stride())
         for index, value in enumerate(values)
     ]
-    results = inductor.call_out_variant(fused_convolution_out, inputs, layouts, options)
+    residual = (layer.second or layer).epilogue.residual
+    results = inductor.add_call(
+        inductor.OutCall(fused_convolution_out, inputs, layouts, options, residual)
+    )
 
     call = _layouts(inputs), _layouts(results), options, trust.device_index(values[0].device)
     numbers = [n for each in (*inputs, *results) for n in (*each.get_size(), *each.get_stride())]
