@@ -95,7 +95,8 @@ std::vector<Case> cases_with_each_part(const DeviceInfo& device, const Demand& d
     }
     const bool reached = std::ranges::count(cases, algorithm->name, &Case::algorithm) > 0;
     EXPECT_TRUE(reached || device.arch.major != 9 || algorithm == &conv::kBiasSum ||
-                !algorithm->fuses.prologue || !text_setting("KILN_TEST_PARTS").empty())
+                !(algorithm->fuses.prologue || serves_only_parts(algorithm->name)) ||
+                !text_setting("KILN_TEST_PARTS").empty())
         << "no random problem with a part reaches " << algorithm->name;
   }
   return cases;

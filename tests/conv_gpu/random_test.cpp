@@ -37,7 +37,9 @@ std::vector<Case> cases_for_each_algorithm(const DeviceInfo& device, std::uint64
     if (tools::multiply_adds(problem) > most_work || problem.y.shape.product() == 0) continue;
     for (const conv::Algorithm* algorithm : conv::kAlgorithms) {
       int& count = counts[{algorithm->name, problem.pass, problem.second.has_value()}];
-      if (count == each || !accepts(algorithm->name, test, device)) continue;
+      if (count == each || serves_only_parts(algorithm->name) ||
+          !accepts(algorithm->name, test, device))
+        continue;
       ++count;
       test.algorithm = algorithm->name;
       cases.push_back(test);
@@ -48,7 +50,7 @@ std::vector<Case> cases_for_each_algorithm(const DeviceInfo& device, std::uint64
                                              << get<0>(key) << " in " << to_string(get<1>(key));
   }
   for (const conv::Algorithm* algorithm : conv::kAlgorithms) {
-    EXPECT_TRUE(device.arch.major != 9 ||
+    EXPECT_TRUE(device.arch.major != 9 || serves_only_parts(algorithm->name) ||
                 std::ranges::count(cases, algorithm->name, &Case::algorithm) > 0)
         << "no random problem reaches " << algorithm->name;
   }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <cstdlib>
@@ -292,6 +293,13 @@ std::optional<DeviceInfo> suite_device() {
   } catch (const std::exception&) {
     return std::nullopt;
   }
+}
+
+bool serves_only_parts(std::string_view algorithm) {
+  const std::array rewrites = {&conv::kUpsampled, &conv::kSourcePass, &conv::kGathered,
+                               &conv::kNormPass, &conv::kStatisticsPass};
+  return std::ranges::any_of(
+      rewrites, [&](const conv::Rewrite* rewrite) { return rewrite->algorithm.name == algorithm; });
 }
 
 bool accepts(std::string_view algorithm, const Case& test, const DeviceInfo& device) {

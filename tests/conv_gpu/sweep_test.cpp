@@ -83,7 +83,7 @@ std::vector<Case> cases_of(const Layer& layer, std::uint64_t seed, const DeviceI
   std::vector<Case> cases;
   for (std::int64_t size = 0; size < kSizes; ++size) {
     for (const conv::Algorithm* algorithm : conv::kAlgorithms) {
-      if (family_for(algorithm) != layer.family) continue;
+      if (family_for(algorithm) != layer.family || serves_only_parts(algorithm->name)) continue;
       Case test{.name = fmt::format("layer{}-size{}", seed, size),
                 .call = {problem_of(layer, size, seed)},
                 .seed = seed,
@@ -126,6 +126,7 @@ TEST(ConvSuite, Sweep) {
   for (std::vector<Case>& list : lists) std::ranges::move(list, std::back_inserter(cases));
   for (const conv::Algorithm* algorithm : conv::kAlgorithms) {
     EXPECT_TRUE(device->arch.major != 9 || algorithm->serves == conv::Serves::kPairs ||
+                serves_only_parts(algorithm->name) ||
                 std::ranges::count(cases, algorithm->name, &Case::algorithm) > 0)
         << "the sweep misses " << algorithm->name;
   }
