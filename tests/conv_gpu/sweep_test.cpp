@@ -18,11 +18,18 @@ using conv::Layout;
 using conv::Pass;
 using conv::Tensor;
 
-// Images in f16 at stride 1, lines in f32, or images with a stride as large as the filter.
-enum class Family { kImages, kLines, kPatches };
+enum class Family {
+  kImages,   // in f16, at stride 1
+  kLines,    // in f32
+  kPatches,  // images with a stride as large as the filter
+  kFloats,   // images in f32
+  kStrided,  // images at stride 3
+};
 
 Family family_for(const conv::Algorithm* algorithm) {
   if (algorithm == &conv::kWindow || algorithm == &conv::kFft) return Family::kLines;
+  if (algorithm == &conv::kSplit.algorithm || algorithm == &conv::kSplitMma) return Family::kFloats;
+  if (algorithm == &conv::kFolded.algorithm) return Family::kStrided;
   return algorithm == &conv::kPatch.algorithm ? Family::kPatches : Family::kImages;
 }
 
@@ -36,7 +43,7 @@ struct Layer {
 // "Several" is enough for the algorithms that want aligned channels, wide filters or even rows.
 std::vector<Layer> all_layers() {
   std::vector<Layer> layers;
-  const Dims choices{3, 4, 2, 81};
+  const Dims choices{5, 4, 2, 81};
   for (std::int64_t i = 0; i < choices.product(); ++i) {
     const Dims pick = conv::unravel(i, choices), count = conv::unravel(pick[3], {3, 3, 3, 3});
     const Layer layer{static_cast<Family>(pick[0]), static_cast<Pass>(pick[1]),
@@ -62,10 +69,13 @@ conv::Problem problem_of(const Layer& layer, std::int64_t size, std::uint64_t se
   }
   const bool is_cut = layer.family == Family::kPatches;
   const bool padded = side < layer.taps || (!is_cut && tools::mix(seed) % 2 == 0);
-  const conv::Window window{.stride = {is_cut ? layer.taps : 1},
+  const conv::Window window{.stride = {is_cut                             ? layer.taps
+                                       : layer.family == Family::kStrided ? 3
+                                                                          : 1},
                             .pad_low = {padded ? layer.taps / 2 : 0},
                             .groups = layer.groups};
-  const DataType type = is_line ? DataType::kF32 : DataType::kF16;
+  const DataType type =
+      is_line || layer.family == Family::kFloats ? DataType::kF32 : DataType::kF16;
   conv::Problem problem{.pass = layer.pass,
                         .y = Tensor::packed(type, conv::output_shape(x, w, window), layer.layout)};
   if (layer.pass != Pass::kBackwardBias) {
