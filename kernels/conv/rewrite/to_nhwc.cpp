@@ -63,9 +63,9 @@ std::string refusal(const Request& request) {
   if (shape.source_channels() < kFewChannels)
     return fmt::format("needs {} channels or more in a group", kFewChannels);
   const Restatement copies = as_nhwc(request);
-  return copies.x || copies.y || (copies.w && request.is_fprop())
-             ? ""
-             : "TMA reads the inputs as they lie";
+  // A filter of one channel needs repacking even after a copy, so it is copied only once.
+  const bool copies_filter = copies.w && request.is_fprop() && request.w->id != kWorkspace;
+  return copies.x || copies.y || copies_filter ? "" : "TMA reads the inputs as they lie";
 }
 
 }  // namespace
