@@ -4,6 +4,7 @@
 
 #include "conv/launch/tensor_maps.h"
 #include "conv/problem/layout.h"
+#include "conv/problem/refusals.h"
 #include "conv/rewrite/packed/packed.h"
 
 // A long stride, folded into the channels. Neighbouring pixels of x become channels of one pixel,
@@ -41,9 +42,13 @@ std::string folding_refusal(const Request& request) {
 }
 
 // Whether the part can take dy as it lies.
-bool suits(const Request& request, Along along) {
-  const Shape& shape = request.shape;
+bool suits(const Request& request, const Shape& shape, Along along) {
+  // With few products for each of its elements, a copy for TMA would cost more than it saves.
+  constexpr int kFewProducts = 256;
   const device::Strides& strides = shape.extents.y_strides;
+  if (!tensor_type_refusal(request).empty()) return true;
+  if (strides.spatial[0] == 1 && shape.transposed() && shape.taps() * shape.c < kFewProducts)
+    return true;
   if (along == Along::kPixels)
     return hopper::planes_refusal(request, hopper::Activations::y(shape)).empty();
   return channel_vector(request, strides, shape.k, request.type) * request.element_bytes() ==
@@ -59,12 +64,13 @@ bool is_matrix(const Request& request) {
          (!shape.transposed() || request.element().transposes);
 }
 
-// At short strides, unrolling spares few pixels a copy of their larger filter. It also takes a TF32
-// filter gradient to wgmma.
+// At short strides, unrolling spares few pixels a copy of their larger filter. It also fills the
+// MMAs of a data gradient of a few channels, and takes a TF32 filter gradient to wgmma.
 std::string unrolling_refusal(const Request& request) {
   const Shape& shape = request.shape;
   std::string why = stride_refusal(request);
   if (why.empty() || shape.groups != 1 || !packing_refusal(request).empty()) return why;
+  if (shape.transposed() && shape.c < kFewChannels && shape.taps() > 1) return {};
   if (is_matrix(request) && shape.y_pixels() <= 2 * i64{shape.k}) return {};
   return !request.is_fprop() && request.tf32 && request.x->id != kWorkspace ? "" : why;
 }
@@ -104,7 +110,7 @@ Restatement fold(const Request& request) {
   } else {
     result.w = w;
   }
-  if (shape.pass == device::Pass::kForward ? result.repairs : !suits(request, y.along))
+  if (shape.pass == device::Pass::kForward ? result.repairs : !suits(request, shape, y.along))
     result.y = y;
   return result;
 }

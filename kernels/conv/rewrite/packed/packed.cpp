@@ -131,8 +131,9 @@ void Packed::add_copy(Tensor tensor, const Arrangement& arrangement) {
             {packing.stride(kOuter), packing.stride(channel_axis)}};
   for (int axis = 0; axis < kAxes; ++axis)
     copy.strides.spatial[axis] = packing.stride(kWindow + axis);
+  bytes_ = round_up(bytes_, kWorkspaceAlignment);
   copy.operand.offset += bytes_;
-  bytes_ += round_up<std::size_t>(rows * packing.pitch * size_of(type), kWorkspaceAlignment);
+  bytes_ += rows * packing.pitch * size_of(type);
   copies_.at(tensor) = copy;
 }
 
@@ -176,6 +177,7 @@ Request Packed::part() const {
 Steps Packed::pack() const {
   using device::pack::Params;
   const std::optional<Copy>&source = copies_.at(source_), &other = copies_.at(other_);
+  if (!source && !other) return {};
   const device::pack::Config config{source ? source->packing : Packing{},
                                     other ? other->packing : Packing{}};
   Request request = request_;
@@ -204,7 +206,7 @@ Cost Packed::pack_cost() const {
     if (copy)
       bytes += bytes_of(copy->operand) + 1.0 * from.view.shape.product() * request_.element_bytes();
   }
-  return {request_.device, {KernelKind::kPack, 0, bytes}};
+  return bytes == 0 ? Cost{} : Cost{request_.device, {KernelKind::kPack, 0, bytes}};
 }
 
 Steps Packed::unpack() const {
