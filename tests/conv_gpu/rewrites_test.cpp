@@ -66,6 +66,25 @@ TEST(ConvSuite, LongStridesAreFoldedIntoChannels) {
   run_suite(cases);
 }
 
+TEST(ConvSuite, RewritesNest) {
+  const std::vector<tools::Workload> rows = tools::parse_table(
+      "name,            n, c, k,  input, filter, stride, pad, dtype, layout,         passes\n"
+      "folded:unrolled, 2, 3, 32, 18x20, 7,      2,      3,   f32,   channels_first, dgrad_bias\n"
+      "unrolled:planar, 2, 1, 40, 900,   16,     8,      4,   f16,   channels_first, dgrad_bias\n",
+      "nested");
+  const std::optional<DeviceInfo> device = suite_device();
+  if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";
+  std::vector<Case> cases;
+  for (const tools::Workload& row : rows) {
+    const std::string_view name = row.name;
+    cases.push_back({.name = row.name,
+                     .call = {row.problem},
+                     .algorithm = name.substr(0, name.find(':')),
+                     .trait = name});
+  }
+  run_suite(cases);
+}
+
 std::vector<Case> split_cases(std::string_view rows, std::string_view name,
                               const std::function<void(HostData&)>& edit) {
   const std::optional<DeviceInfo> device = suite_device();

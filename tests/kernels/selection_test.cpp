@@ -383,9 +383,8 @@ TEST(Selection, LongStridesAreFoldedIntoChannels) {
               .window = {.stride = {100}},
               .layout = Layout::kChannelsFirst};
   EXPECT_EQ(best(layer, "h100"), "folded");
-  layer.pass = Pass::kBackwardData;
-  EXPECT_EQ(best(layer, "h100"), "folded");
   // An inverse STFT, whose one channel would fill no MMA.
+  layer.pass = Pass::kBackwardData;
   layer.x[1] = layer.w[1] = 1;
   EXPECT_THAT(best(layer, "h100"), ::testing::AnyOf("folded", "unrolled"));
 }

@@ -78,7 +78,11 @@ std::string unrolling_refusal(const Request& request) {
 template <bool kUnrolls>
 Restatement fold(const Request& request) {
   const Shape& original = request.shape;
-  Restatement result{.names = {"x by windows", "w by windows", "y for windows"}, .shape = original};
+  // A folded layer may be unrolled, and a launch tells its buffers apart by name.
+  using Names = decltype(Restatement::names);
+  Restatement result{.names = kUnrolls ? Names{"unrolled x", "unrolled w", "y of unrolled x"}
+                                       : Names{"x by strides", "w by strides", "y of x by strides"},
+                     .shape = original};
   Shape& shape = result.shape;
   Arrangement x = Arrangement::of(original.extents.x), w, y = Arrangement::of(original.extents.y);
   bool adds_taps = false;
