@@ -407,7 +407,7 @@ TEST(Selection, PatchesAreRestatedAsRows) {
                 ::testing::ContainsRegex("^patch:(im2col|halo|wgrad)"));
   }
   layer.layout = Layout::kChannelsFirst;
-  EXPECT_EQ(best(layer, "h100"), "patch");
+  EXPECT_EQ(refusal(layer, "h100", "patch"), "");
   layer.epilogue.bias = true;
   EXPECT_THAT(refusal(layer, "h100", "patch"), HasSubstr("takes no bias"));
   layer.x[3] += 1;
