@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "conv/cost/finalists.h"
+#include "conv/cost/instructions.h"
 #include "conv/grouped/tiling.h"
 #include "conv/problem/layout.h"
 
@@ -134,26 +135,25 @@ std::optional<Cost> fit_and_estimate(Config& config, const Request& request) {
   const bool slow_filter =
       config.source.along == 0 && config.filter_vector * config.element_bytes < 4;
   const bool staged = config.staging != Staging::kNone;
-  const FusionWork moments = moments_work(request, config.moments_table(),
-                                          32 * config.warps() * count_accumulators(config, shape));
-  return slots.cost() +
-         estimate(
-             request, cta,
-             {.warps = config.warps(),
-              .ctas = i64{slabs} * sharers,
-              .steps = steps,
-              .mmas = columns * taps * cta.tile.rows * config.fragments,
-              .matrix_loads = columns * (rows + ceil_div(taps * config.fragments, 2)),
-              .store_clocks = stores.clocks / config.steps(shape),
-              .barriers = 1 + (staged || request.statistics ? 1.0 / config.steps(shape) : 0),
-              .loads = loads_of(request, patch, config.source, config.warps()) * busy,
-              .prologue =
-                  prologue_work(request, source_box(config, shape), 32 * config.warps()) * busy,
-              .moments = moments * (1.0 / config.steps(shape)),
-              .once_bytes =
-                  (slow_filter ? 5 : 1) * static_cast<double>(filter_bytes(config, shape)),
-              .read_scatter = read_scatter,
-              .write_scatter = stores.scatter});
+  const int threads = 32 * config.warps(), accumulators = count_accumulators(config, shape);
+  FusionWork finishing = moments_work(request, config.moments_table(), i64{threads} * accumulators);
+  finishing.instructions +=
+      config.warps() * accumulators * activation_instructions(request.epilogue.activation, request);
+  const Work work{
+      .warps = config.warps(),
+      .ctas = i64{slabs} * sharers,
+      .steps = steps,
+      .mmas = columns * taps * cta.tile.rows * config.fragments,
+      .matrix_loads = columns * (rows + ceil_div(taps * config.fragments, 2)),
+      .store_clocks = stores.clocks / config.steps(shape),
+      .barriers = 1 + (staged || request.statistics ? 1.0 / config.steps(shape) : 0),
+      .loads = loads_of(request, patch, config.source, config.warps()) * busy,
+      .fused = prologue_work(request, source_box(config, shape), threads) * busy +
+               finishing * (1.0 / config.steps(shape)),
+      .once_bytes = (slow_filter ? 5 : 1) * static_cast<double>(filter_bytes(config, shape)),
+      .read_scatter = read_scatter,
+      .write_scatter = stores.scatter};
+  return estimate(request, cta, work) + slots.cost();
 }
 
 // Adds a split for each depth of a patch, and for each way to store.

@@ -184,15 +184,13 @@ Cost estimate(const Request& request, const CtaConfig& cta, const Work& work) {
       work.mmas * rates.clocks_per_mma * round_up(warps, 4) / resident * (warps <= 4 ? 1.25 : 1);
   const double wavefronts =
       work.warps * (4 * work.matrix_loads + work.store_clocks) + work.loads.bytes / kLineBytes;
-  // The CTA waits for its prologue and statistics at a barrier.
-  const double fused_wavefronts = work.prologue.wavefronts + work.moments.wavefronts;
-  const double fused_issue = (work.prologue.instructions + work.moments.instructions) / kSchedulers;
-  const double busy = overlapped<2>({mmas + fused_issue / 2, wavefronts + fused_wavefronts});
+  // All of a CTA's warps do the fused work at once, between barriers, so little of it is hidden.
+  const double fused = work.fused.instructions / kSchedulers * (0.5 + 1.5 / resident);
+  const double busy = overlapped<2>({mmas + fused, wavefronts + work.fused.wavefronts + fused / 2});
   // A CTA multiplies nothing meanwhile, so only another can hide it.
   const double copying =
       (kCopyStartClocks + work.loads.bytes / kLineBytes) * (cta.staggered ? 0.25 : 1);
-  const double idle =
-      kBarrierClocks * work.barriers + copying + work.warps * work.store_clocks + fused_issue;
+  const double idle = kBarrierClocks * work.barriers + copying + work.warps * work.store_clocks;
   const double waiting = work.loads.waits > 0
                              ? (work.loads.waits * kLoadLatency + arriving + busy) / resident
                              : (kLoadLatency + arriving) / ((cta.stages - 1) * resident);

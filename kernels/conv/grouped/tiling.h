@@ -86,8 +86,7 @@ struct Work {
   double barriers = 1;
   // Of a CTA.
   Loads loads;
-  FusionWork prologue;  // in each step
-  FusionWork moments;
+  FusionWork fused;  // the prologue, the activation and the statistics, in each step
   double once_bytes = 0;
   // From scatter_of().
   double read_scatter = 0;

@@ -100,7 +100,7 @@ std::optional<Cost> fit_and_estimate(Choice& choice, const Request& request) {
               .matrix_loads = passes * (x_loads + cta.tile.rows * config.y.blocks),
               .loads = loads_of(request, x, config.x.access, config.warps()) +
                        loads_of(request, y, config.y.access, config.warps()),
-              .prologue = prologue_work(request, x_box(config, shape), 32 * config.warps()),
+              .fused = prologue_work(request, x_box(config, shape), 32 * config.warps()),
               .once_bytes = static_cast<double>(footprint.final_bytes),
               .read_scatter = (scatter(config.x, x, shape.c) + scatter(config.y, y, shape.k)) / 2});
 }

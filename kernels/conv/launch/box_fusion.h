@@ -12,6 +12,9 @@ struct FusionWork {
   double instructions = 0;
   double wavefronts = 0;  // of shared memory and the L1
 
+  FusionWork operator+(const FusionWork& other) const {
+    return {instructions + other.instructions, wavefronts + other.wavefronts};
+  }
   FusionWork operator*(double share) const { return {share * instructions, share * wavefronts}; }
 };
 
