@@ -12,9 +12,9 @@ namespace kiln::conv {
 namespace {
 
 using device::kAxes, device::Shape, device::Strides;
-using namespace device::packed;
-
-constexpr int kSectorBytes = 32;
+using device::packed::Cut, device::packed::kProducts, device::packed::kThreads;
+using device::packed::kChannel, device::packed::kCopyAxes, device::packed::kOuter,
+    device::packed::kTap, device::packed::kWindow;
 
 Packing packing_of(i64 outer, int channels, const i64 (&sizes)[kAxes], const Strides& strides) {
   Packing packing{.outer = static_cast<int>(outer), .channels = channels, .strides = strides};
@@ -60,8 +60,8 @@ int count_lanes(i64 across, bool along_rows, int few) {
 int pack_lanes(const Packing& packing, int vector, int element_bytes) {
   const bool along_rows = distance(packing, packing.innermost(0, packing.row_axes)) <=
                           distance(packing, packing.innermost(packing.row_axes, kCopyAxes));
-  return count_lanes(packing.width / vector, along_rows,
-                     std::max(32 * element_bytes / kSectorBytes, 2));
+  // With a lane for each byte of an element, those down the rows read a whole sector.
+  return count_lanes(packing.width / vector, along_rows, element_bytes);
 }
 
 double bytes_of(const Operand& operand) {
