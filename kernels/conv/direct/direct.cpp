@@ -77,7 +77,7 @@ std::vector<Variant> variants(const Request& request) {
 extern const Algorithm kDirect{.name = "direct",
                                .serves = Serves::kBoth,
                                .takes_any_strides = true,
-                               .fuses = {.resampling = true},
+                               .fuses = {.prologue = true, .resampling = true},
                                .refusal = refusal,
                                .variants = variants};
 

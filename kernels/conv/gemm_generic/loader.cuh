@@ -59,14 +59,12 @@ class Loader {
   static constexpr bool kUsesTable = kOuterTerms > 8;
   static constexpr bool kAsync = kVector * sizeof(In) >= 4;  // cp.async moves no less
   static constexpr bool kIsSource = kIsA == Matrices::kSourceIsA;
-  static constexpr bool kTransforms = kIsSource && !Prologue<Layer>::kIsIdentity;
-  static constexpr bool kAlongChannels = Tile::kAlongDepth == Matrices::kSourceIsA;  // the source's
   static_assert(kThreads % kPerLine == 0);
 
  public:
   // `first` is the tile's first row or column. A barrier must follow.
-  KILN_INLINE Loader(const Params& params, const Matrices& matrices, const Shape& shape, int first)
-      : prologue_(params), matrices_(matrices), shape_(shape), first_(first) {
+  KILN_INLINE Loader(const Matrices& matrices, const Shape& shape, int first)
+      : matrices_(matrices), shape_(shape) {
     const auto term = [&](int index) {
       return kIsA ? matrices.row(first + index) : matrices.column(first + index);
     };
@@ -89,13 +87,11 @@ class Loader {
           kUsesTable ? table()[line(pass)] : outer_[kUsesTable ? 0 : pass % kOuterTerms];
       const Term depth = kIsA ? matrices_.a_depth(index) : matrices_.b_depth(index);
       const In* from = base + (outer.offset + depth.offset);
+      const bool valid = exists & inside(outer, depth);
       if constexpr (kAsync) {
-        prologue_.template copy<kVector, kAlongChannels>(
-            target(stage, pass), from, origin(pass, index, exists & inside(outer, depth)));
+        copy_async<kVector * sizeof(In)>(target(stage, pass), from, valid);
       } else {
-        const bool valid = exists & inside(outer, depth);
         held_[pass].bits = valid ? from->bits : 0;
-        if constexpr (kTransforms) held_[pass] = prologue_(held_[pass], origin(pass, index, valid));
       }
     }
   }
@@ -123,12 +119,6 @@ class Loader {
            lines / 8 * 8 * Tile::kPitch;
   }
 
-  KILN_INLINE Origin origin(int pass, int depth, bool valid) const {
-    if constexpr (!kTransforms) return {.is_padding = !valid};
-    return matrices_.source_origin(first_ + (Tile::kAlongDepth ? line(pass) : along()), depth,
-                                   !valid);
-  }
-
   KILN_INLINE bool inside(const Term& outer, const Term& depth) const {
     if constexpr (!kIsSource) return depth.at[0] == 0;
     bool valid = true;
@@ -140,10 +130,8 @@ class Loader {
     return valid;
   }
 
-  Prologue<Choose<kIsSource, Layer, void>> prologue_;
   const Matrices& matrices_;
   const Shape& shape_;
-  int first_;
   Term outer_[kUsesTable ? 1 : kOuterTerms];
   In held_[kAsync ? 1 : kPasses];
 };

@@ -2,7 +2,8 @@
 
 #include "conv/gemm_generic/config.h"
 #include "device/core/extent.cuh"
-#include "device/load/prologue.cuh"
+#include "device/core/params.h"
+#include "device/core/ptx.cuh"
 #include "device/store/epilogue.cuh"
 
 // Each pass as a product of two matrices that are never formed. An element's place is the sum of a
@@ -95,11 +96,6 @@ class FpropMatrices {
                        tap.outer == 0);
   }
 
-  KILN_INLINE Origin source_origin(int pixel, u32 depth, bool is_padding) const {
-    const int channels = shape_.source_channels();
-    return {position(pixel).outer, group_ * channels + int(depth % channels), is_padding};
-  }
-
   KILN_INLINE Location dest_row(int pixel) const {
     const bool valid = pixel < positions_of(shape_);
     const Point<int> point =
@@ -181,10 +177,6 @@ class WgradMatrices {
       point.at[axis] = point.at[axis] * shape_.axes[axis].stride - shape_.axes[axis].pad;
     }
     return Term::spatial(point, shape_.extents.x_strides, 0, pixel < shape_.y_pixels());
-  }
-
-  KILN_INLINE Origin source_origin(u32 column, int pixel, bool is_padding) const {
-    return {y_pixel(shape_, pixel).outer, group_ * shape_.c + int(column % shape_.c), is_padding};
   }
 
   KILN_INLINE Location dest_row(int k) const {

@@ -38,8 +38,8 @@ class GemmTile {
   // Leaves the stages free.
   KILN_INLINE Math multiply() const {
     constexpr int kAhead = kConfig.stages - 1;
-    Loader<Layer, Matrices, true> a(params_, matrices_, shape_, first_row());
-    Loader<Layer, Matrices, false> b(params_, matrices_, shape_, first_column());
+    Loader<Layer, Matrices, true> a(matrices_, shape_, first_row());
+    Loader<Layer, Matrices, false> b(matrices_, shape_, first_column());
     const Range steps = own_part(matrices_.steps());
     // Steps past the last load zeros. A branch would keep the loads from mixing with the MMAs.
     const auto start = [&](int stage, int step, int part, int parts) {

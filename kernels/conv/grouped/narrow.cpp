@@ -54,7 +54,7 @@ std::vector<Variant> variants(const Request& request) {
 
 extern const Algorithm kNarrow{.name = "narrow",
                                .uses_tensor_cores = true,
-                               .fuses = {.statistics = true},
+                               .fuses = {.prologue = true, .statistics = true},
                                .refusal = refusal,
                                .variants = variants};
 

@@ -27,13 +27,12 @@ enum class Serves { kSingles, kPairs, kBoth };
 
 // The parts of a request that an algorithm takes. Selection offers it no request with another.
 struct Fuses {
-  bool prologue = true;
+  bool prologue = false;
   bool resampling = false;  // padding other than zeros, and upsampling
   bool channel_norm = false;
   bool statistics = false;
 };
 
-inline constexpr Fuses kFusesNothing{.prologue = false};
 inline constexpr Fuses kFusesAll{true, true, true, true};
 
 // Both functions are pure. Every algorithm is deterministic.

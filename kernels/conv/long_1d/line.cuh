@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/core/extent.cuh"
-#include "device/load/prologue.cuh"
+#include "device/core/ptx.cuh"
 #include "device/store/epilogue.cuh"
 
 namespace kiln::device {
@@ -12,7 +12,7 @@ template <class Layer>
 class Line {
  public:
   KILN_INLINE Line(const Params& params, const Shape& shape, int image, int channel)
-      : prologue_(params), epilogue_(params), shape_(shape), image_(image), channel_(channel) {
+      : epilogue_(params), shape_(shape), channel_(channel) {
     const Strides from = shape.source_strides(), out = shape.dest_strides(),
                   z = shape.extents.z_strides;
     source_ = static_cast<const float*>(shape.transposed() ? params.y : params.x) +
@@ -26,9 +26,8 @@ class Line {
 
   KILN_INLINE float source(i64 index) const {
     const i64 at = index - lead();
-    return static_cast<u64>(at) < static_cast<u64>(shape_.source_size(0))
-               ? read(source_ + at * step())
-               : 0.0F;
+    return static_cast<u64>(at) < static_cast<u64>(shape_.source_size(0)) ? source_[at * step()]
+                                                                          : 0.0F;
   }
   // The same for kCount indices that are kSpacing apart. Away from the ends they need no checks.
   // Those with no bit in `wanted` read as zeros.
@@ -38,7 +37,7 @@ class Line {
     if (wanted == ~0U && at >= 0 && at + (kCount - 1) * kSpacing < shape_.source_size(0)) {
       const float* from = source_ + at * step();
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) put(i, read(from + i * kSpacing * step()));
+      for (int i = 0; i < kCount; ++i) put(i, from[i * kSpacing * step()]);
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
@@ -64,7 +63,7 @@ class Line {
 #pragma unroll
       for (int t = first; t < first + kPart; ++t) {
         const int taken = smaller(t, end - 1);  // so that all loads can start at once
-        const float term = read(source_ + (at + taken) * step()) * tap(taken);
+        const float term = source_[(at + taken) * step()] * tap(taken);
         part += t < end ? term : 0;
       }
       total += part;
@@ -91,14 +90,9 @@ class Line {
     return shape_.transposed() ? axis.filter - 1 - axis.pad : axis.pad;
   }
   KILN_INLINE i64 step() const { return shape_.source_strides().spatial[0]; }
-  KILN_INLINE float read(const float* from) const {
-    return prologue_(*from, {image_, channel_ / shape_.dest_channels()});
-  }
 
-  Prologue<Layer> prologue_;
   Epilogue<Layer> epilogue_;
   const Shape& shape_;
-  int image_;
   int channel_;
   const float* source_;
   const float* filter_;

@@ -75,10 +75,8 @@ std::vector<Request> as_pointwise(const Request& original) {
 
 }  // namespace
 
-extern const Rewrite kMatmul{.algorithm = {.name = "matmul",
-                                           .uses_tensor_cores = true,
-                                           .fuses = kFusesNothing,
-                                           .refusal = refusal},
-                             .parts = as_pointwise};
+extern const Rewrite kMatmul{
+    .algorithm = {.name = "matmul", .uses_tensor_cores = true, .refusal = refusal},
+    .parts = as_pointwise};
 
 }  // namespace kiln::conv

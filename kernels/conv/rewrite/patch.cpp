@@ -98,10 +98,8 @@ std::vector<Request> as_rows(const Request& original) {
 
 }  // namespace
 
-extern const Rewrite kPatch{.algorithm = {.name = "patch",
-                                          .uses_tensor_cores = true,
-                                          .fuses = kFusesNothing,
-                                          .refusal = refusal},
-                            .parts = as_rows};
+extern const Rewrite kPatch{
+    .algorithm = {.name = "patch", .uses_tensor_cores = true, .refusal = refusal},
+    .parts = as_rows};
 
 }  // namespace kiln::conv

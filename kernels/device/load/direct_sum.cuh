@@ -52,8 +52,8 @@ KILN_INLINE auto fprop_sum(const Params& params, const Shape& shape, Int channel
     const In* weights = filter + tap.offset(shape.w_strides);
 #pragma unroll(kRepair ? 1 : 4)
     for (int c = 0; c < shape.source_channels(); ++c) {
-      const Origin origin{int(dest.outer), int(group * shape.source_channels() + c)};
-      sum += widen(Prologue<Layer>(params)(values[c * strides.channel], origin)) *
+      sum += widen(after_prologue<Layer>(params, values[c * strides.channel], dest.outer,
+                                         group * shape.source_channels() + c)) *
              widen(weights[c * shape.w_source_stride()]);
     }
     if (kRepair && sum != sum) break;
@@ -69,7 +69,7 @@ class WgradSum {
  public:
   // `tap` is as stored, and its outer index is dy's channel. `c` counts within the group.
   KILN_INLINE WgradSum(const Params& params, const Shape& shape, const Point<Int>& tap, Int c)
-      : prologue_(params),
+      : params_(params),
         shape_(shape),
         tap_(tap),
         channel_(tap.outer / shape.k * shape.c + c),
@@ -79,8 +79,8 @@ class WgradSum {
   KILN_INLINE void add(const Point<Int>& pixel) {
     Point<Int> from;
     if (find_source<Layer>(shape_, pixel, tap_, from)) {
-      sum_ += widen(prologue_(x_[from.offset(shape_.extents.x_strides)],
-                              {int(from.outer), int(channel_)})) *
+      sum_ += widen(after_prologue<Layer>(params_, x_[from.offset(shape_.extents.x_strides)],
+                                          from.outer, channel_)) *
               widen(dy_[pixel.offset(shape_.extents.y_strides)]);
     }
   }
@@ -90,7 +90,7 @@ class WgradSum {
   KILN_INLINE bool is_nan() const { return sum_ != sum_; }
 
  private:
-  Prologue<Layer> prologue_;
+  const Params& params_;
   const Shape& shape_;
   Point<Int> tap_;
   Int channel_;

@@ -1,7 +1,8 @@
 #pragma once
 
+#include "device/core/params.h"
+#include "device/core/ptx.cuh"
 #include "device/load/nchw_lines.cuh"
-#include "device/load/prologue.cuh"
 
 namespace kiln::device::nchw {
 
@@ -89,17 +90,14 @@ class PatchLoader {
         run<kBatch * kRound>(copy_of);
       }
     }
-    if (Prologue<Layer>::kIsIdentity && !straddles) return kAsync;
+    if (!straddles) return kAsync;
 
     commit_copies();
     wait_copies<0>();
 #pragma unroll 1
     for (int vector = thread % kPatch.lanes; vector < kVectors; vector += kPatch.lanes) {
       const Piece piece = locate(shape, lines, place, vector);
-      if (!piece.valid) continue;
-      if constexpr (kPatch.ragged) wipe_padding(patch + piece.to, piece);
-      if constexpr (!Prologue<Layer>::kIsIdentity)
-        transform(patch + piece.to, piece, params, place.channel, group + piece.plane);
+      if (piece.valid) wipe_padding(patch + piece.to, piece);
     }
     return false;
   }
@@ -118,9 +116,8 @@ class PatchLoader {
   struct Piece {
     u32 from;
     int to;
-    bool valid;  // some of it lies in the source
-    int plane;   // 0 unless the patch is ragged
-    int image;
+    bool valid;   // some of it lies in the source
+    int plane;    // 0 unless the patch is ragged
     int element;  // its first, counted along the source's row
     int count;    // of its elements before the row ends
   };
@@ -163,27 +160,6 @@ class PatchLoader {
     }
   }
 
-  // In place, so that the prologue runs once for each element however many taps read it.
-  static KILN_INLINE void transform(T* vector, const Piece& piece, const Params& params,
-                                    int first_channel, int first_plane) {
-    constexpr int kChannels = Layer::kShape.source_channels();
-    const Prologue<Layer> prologue(params);
-#pragma unroll 1
-    for (int plane = first_plane; plane < smaller(+kPatch.planes, kChannels - first_channel);
-         plane += kPlaneStep, vector += kPlaneStep * kPatch.plane_pitch) {
-      auto& own = *reinterpret_cast<Vector<T, kPatch.vector>*>(vector);
-      auto values = own;
-#pragma unroll
-      for (int i = 0; i < kPatch.vector; ++i) {
-        const int element = piece.element + i;
-        const int channel = first_channel + plane + element % kPatch.packed;
-        const bool is_padding = kPatch.ragged && (element < 0 || i >= piece.count);
-        values[i] = prologue(values[i], {piece.image, channel, is_padding});
-      }
-      own = values;
-    }
-  }
-
   template <class Lines>
   static KILN_INLINE Piece locate(const Shape& shape, const Lines& lines, const PatchPlace& place,
                                   u32 vector) {
@@ -204,7 +180,6 @@ class PatchLoader {
             .to = plane * kPatch.plane_pitch + row * kPatch.pitch + column,
             .valid = valid,
             .plane = plane,
-            .image = point.outer,
             .element = static_cast<int>(element),
             .count = smaller<int>(length - element, kPatch.vector)};
   }

@@ -40,59 +40,13 @@ class Transform {
   Real coefficient_ = 0;
 };
 
-// Where in the source a value comes from. Channels count on through the groups. Padding is whatever
-// a loader fills with zeros, and its image and channel needn't exist.
-struct Origin {
-  int image;
-  int channel;
-  bool is_padding;
-};
-
-// Prologue<void> is the identity, for the tensors that aren't the source.
-template <class Layer>
-class Prologue {
- public:
-  static constexpr bool kIsIdentity = !kHasPrologue<Layer>;
-
-  Prologue() = default;
-  KILN_INLINE explicit Prologue(const Params& params) : params_(&params) {}
-
-  // Of a value that the loader has already made zero if it is padding.
-  template <class T>
-  KILN_INLINE T operator()(T value, const Origin& origin) const {
-    if constexpr (!kIsIdentity) {
-      if (!origin.is_padding)
-        return narrow<T>(Transform<Layer>(*params_, origin.image, origin.channel)(widen(value)));
-    }
-    return value;
-  }
-
-  // The same in place, as after the wait for an asynchronous copy. The elements are neighbouring
-  // channels of a pixel, or else pixels of a channel, and `origin` is that of the first.
-  template <bool kAlongChannels, class T, int kCount>
-  KILN_INLINE void transform(Vector<T, kCount>& vector, const Origin& origin) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      vector[i] = (*this)(
-          vector[i], {origin.image, origin.channel + (kAlongChannels ? i : 0), origin.is_padding});
-    }
-  }
-
-  // copy_async() of such a vector. It passes through registers if there is a transform.
-  template <int kCount, bool kAlongChannels, class T>
-  KILN_INLINE void copy(T* to, const T* from, const Origin& origin) const {
-    if constexpr (kIsIdentity) {
-      copy_async<kCount * sizeof(T)>(to, from, !origin.is_padding);
-    } else {
-      Vector<T, kCount> vector{};
-      if (!origin.is_padding) vector = *reinterpret_cast<const Vector<T, kCount>*>(from);
-      transform<kAlongChannels>(vector, origin);
-      *reinterpret_cast<Vector<T, kCount>*>(to) = vector;
-    }
-  }
-
- private:
-  const Params* params_ = nullptr;
-};
+// For a loader that takes one value at a time. Channels count on through the groups. With no
+// prologue, or with void for a Layer, the value is unchanged.
+template <class Layer, class T>
+KILN_INLINE T after_prologue(const Params& params, T value, int image, int channel) {
+  if constexpr (kHasPrologue<Layer>)
+    return narrow<T>(Transform<Layer>(params, image, channel)(widen(value)));
+  return value;
+}
 
 }  // namespace kiln::device

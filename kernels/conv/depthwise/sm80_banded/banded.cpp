@@ -230,7 +230,10 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-extern const Algorithm kBanded{
-    .name = "banded", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
+extern const Algorithm kBanded{.name = "banded",
+                               .uses_tensor_cores = true,
+                               .fuses = {.prologue = true},
+                               .refusal = refusal,
+                               .variants = variants};
 
 }  // namespace kiln::conv

@@ -168,7 +168,7 @@ class Wgrad {
 
   template <int>
   KILN_INLINE void produce(int) {
-    Producer<Layer>(params_, streams_).run(ring_);
+    Producer<Layer>(streams_).run(ring_);
   }
 
   KILN_INLINE void consume(int) {

@@ -3,7 +3,6 @@
 #include "conv/gemm_nchw/sm90_wgrad_transpose/streams.cuh"
 #include "device/core/predicated.cuh"
 #include "device/core/sm90_barrier.cuh"
-#include "device/load/prologue.cuh"
 
 namespace kiln::device::turned {
 
@@ -24,8 +23,8 @@ class Producer {
   };
 
  public:
-  KILN_INLINE Producer(const Params& params, const Streams<Layer>& streams)
-      : prologue_(params), streams_(streams), half_(warp_index() % 4 / 2) {}
+  KILN_INLINE Producer(const Streams<Layer>& streams)
+      : streams_(streams), half_(warp_index() % 4 / 2) {}
 
   // ptxas tracks all these loads as one, so they go in rounds and not in a rolling window.
   template <class Ring>
@@ -64,8 +63,7 @@ class Producer {
   static KILN_INLINE int row() { return threadIdx.x % kDepth; }
 
   KILN_INLINE Batch fetch(int stream, int stage) const {
-    const auto [first, stride, channels, valid, image, first_channel] =
-        streams_.row(stream, stage, row());
+    const auto [first, stride, channels, valid] = streams_.row(stream, stage, row());
     const T* from = first + half_ * kHalf * stride;
     Batch batch;
     batch.valid = valid;
@@ -73,9 +71,6 @@ class Producer {
     for (int i = 0; i < kHalf; ++i) {
       const bool exists = kHalf + i < channels || (half_ == 0 && i < channels);
       batch.elements[i] = load_words_if<2>(exists, from + i * stride)[0];
-      if (Prologue<Layer>::kIsIdentity || stream < kDyStreams) continue;
-      const Origin origin{image, first_channel + half_ * kHalf + i, !valid || !exists};
-      batch.elements[i] = prologue_(T{static_cast<Word<T>>(batch.elements[i])}, origin).bits;
     }
     return batch;
   }
@@ -95,7 +90,6 @@ class Producer {
     }
   }
 
-  Prologue<Layer> prologue_;
   const Streams<Layer>& streams_;
   int half_;
 };

@@ -21,8 +21,6 @@ class Streams {
     i64 channel_stride;
     int channels;
     bool valid;
-    int image;
-    int first_channel;
   };
 
   KILN_INLINE Streams(const Params& params, const Shape& shape, const FilterTile<Layer>& tile,
@@ -84,11 +82,7 @@ class Streams {
     }
     const int first = tile_.group() * count + channels.first;
     return {static_cast<const T*>(tensor) + point.offset(strides) + first * strides.channel,
-            strides.channel,
-            count,
-            valid,
-            point.outer,
-            first};
+            strides.channel, count, valid};
   }
 
   const Params& params_;

@@ -226,7 +226,7 @@ extern const Algorithm kHalo{.name = "halo",
                              .serves = Serves::kBoth,
                              .uses_tensor_cores = true,
                              .promotes = true,
-                             .fuses = {.channel_norm = true, .statistics = true},
+                             .fuses = {.prologue = true, .channel_norm = true, .statistics = true},
                              .refusal = refusal,
                              .variants = variants};
 

@@ -107,12 +107,13 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-extern const Algorithm kIm2col{.name = "im2col",
-                               .serves = Serves::kBoth,
-                               .uses_tensor_cores = true,
-                               .promotes = true,
-                               .fuses = {.channel_norm = true, .statistics = true},
-                               .refusal = refusal,
-                               .variants = variants};
+extern const Algorithm kIm2col{
+    .name = "im2col",
+    .serves = Serves::kBoth,
+    .uses_tensor_cores = true,
+    .promotes = true,
+    .fuses = {.prologue = true, .channel_norm = true, .statistics = true},
+    .refusal = refusal,
+    .variants = variants};
 
 }  // namespace kiln::conv

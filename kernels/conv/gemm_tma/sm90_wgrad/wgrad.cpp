@@ -169,12 +169,10 @@ std::vector<Variant> variants(const Request& request) {
 extern const Algorithm kWgrad{.name = "wgrad",
                               .uses_tensor_cores = true,
                               .promotes = true,
-                              .fuses = kFusesNothing,
                               .refusal = refusal,
                               .variants = variants};
 extern const Algorithm kPointwiseWgrad{.name = "pointwise_wgrad",
                                        .uses_tensor_cores = true,
-                                       .fuses = kFusesNothing,
                                        .refusal = pointwise_refusal,
                                        .variants = variants};
 

@@ -72,7 +72,7 @@ Cost gathering_cost(const Request& request) {
 
 extern const Rewrite kGathered{.algorithm = {.name = "gathered",
                                              .uses_tensor_cores = true,
-                                             .fuses = {.resampling = true},
+                                             .fuses = {.prologue = true, .resampling = true},
                                              .refusal = refusal},
                                .parts = at_places,
                                .scratch_bytes = scratch_bytes,

@@ -65,13 +65,14 @@ Cost norm_cost(const Request& request) {
 
 }  // namespace
 
-extern const Rewrite kNormPass{.algorithm = {.name = "norm_pass",
-                                             .serves = Serves::kBoth,
-                                             .uses_tensor_cores = true,
-                                             .takes_any_strides = true,
-                                             .fuses = {.resampling = true, .channel_norm = true},
-                                             .refusal = refusal},
-                               .parts = without_norm,
-                               .after = {norm_steps, norm_cost}};
+extern const Rewrite kNormPass{
+    .algorithm = {.name = "norm_pass",
+                  .serves = Serves::kBoth,
+                  .uses_tensor_cores = true,
+                  .takes_any_strides = true,
+                  .fuses = {.prologue = true, .resampling = true, .channel_norm = true},
+                  .refusal = refusal},
+    .parts = without_norm,
+    .after = {norm_steps, norm_cost}};
 
 }  // namespace kiln::conv

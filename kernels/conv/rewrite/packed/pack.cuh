@@ -28,7 +28,7 @@ class Packer {
   static constexpr u32 kTiles = kGrid.tiles();
 
   static KILN_INLINE void run(u32 tile, void* copy, const void* tensor,
-                              const Prologue<Choose<kIsSource, Layer, void>>& prologue) {
+                              const device::Params& params) {
     constexpr Packing packing = kPacking;
     constexpr Grid grid = kGrid;
     const u32 row = grid.row(tile, threadIdx.x), column = grid.column(tile, threadIdx.x) * kVector;
@@ -47,7 +47,8 @@ class Packer {
       bool inside = kColumns == packing.width || column + i < kColumns;
       const i64 offset = locate(at, inside);
       if (inside)
-        values[i] = prologue(static_cast<const In*>(tensor)[offset], {at[kOuter], at[kChannel]});
+        values[i] = after_prologue<Choose<kIsSource, Layer, void>>(
+            params, static_cast<const In*>(tensor)[offset], at[kOuter], at[kChannel]);
     }
 
     Out* to = static_cast<Out*>(copy) + row * packing.pitch + column;
@@ -114,13 +115,12 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ pack:
   if constexpr (Layer::kConfig.source.outer > 0) {
     using Source = Packer<Layer, true>;
     const void* source = kPass == Pass::kBackwardData ? common.y : common.x;
-    if (tile < Source::kTiles)
-      return Source::run(tile, params.source_copy, source, Prologue<Layer>(common));
+    if (tile < Source::kTiles) return Source::run(tile, params.source_copy, source, common);
     tile -= Source::kTiles;
   }
   if constexpr (Layer::kConfig.other.outer > 0) {
     const void* other = kPass == Pass::kBackwardFilter ? common.y : common.w;
-    Packer<Layer, false>::run(tile, params.other_copy, other, {});
+    Packer<Layer, false>::run(tile, params.other_copy, other, common);
   }
 }
 

@@ -79,7 +79,10 @@ constexpr Rewrite packed_rewrite(std::string_view name, bool repairs) {
     return std::vector{of_packed<kRestate, &Packed::part>(request)};
   };
   return {
-      .algorithm = {.name = name, .uses_tensor_cores = true, .refusal = refusal},
+      .algorithm = {.name = name,
+                    .uses_tensor_cores = true,
+                    .fuses = {.prologue = true},
+                    .refusal = refusal},
       .parts = parts,
       .scratch_bytes = of_packed<kRestate, &Packed::scratch_bytes>,
       .before = {of_packed<kRestate, &Packed::pack>, of_packed<kRestate, &Packed::pack_cost>},

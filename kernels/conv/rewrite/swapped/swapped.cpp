@@ -82,13 +82,11 @@ Cost finishing_cost(const Request& request) {
 
 }  // namespace
 
-extern const Rewrite kSwapped{.algorithm = {.name = "swapped",
-                                            .uses_tensor_cores = true,
-                                            .fuses = kFusesNothing,
-                                            .refusal = refusal},
-                              .parts = as_stem,
-                              .scratch_bytes = scratch_bytes,
-                              .after = {finishing_steps, finishing_cost},
-                              .repairs = true};
+extern const Rewrite kSwapped{
+    .algorithm = {.name = "swapped", .uses_tensor_cores = true, .refusal = refusal},
+    .parts = as_stem,
+    .scratch_bytes = scratch_bytes,
+    .after = {finishing_steps, finishing_cost},
+    .repairs = true};
 
 }  // namespace kiln::conv
