@@ -83,6 +83,19 @@ TEST(Compile, Im2col) {
                         {kLarge, "im2col", "", true}});
 }
 
+TEST(Compile, AroundTheTmaKernels) {
+  Layer grouped = kLarge, normed = kLarge;
+  grouped.epilogue = {.bias = true, .residual = static_cast<Problem>(kLarge).y};
+  grouped.prologue = {true, true, Per::kImageAndChannel, Activation::kSilu};
+  grouped.statistics = {Per::kImageAndChannel, 32};
+  normed.w[0] = 96;
+  normed.channel_norm = {Norm::kLayer, true, true, Activation::kSilu};
+  expect_clean("h100", {{grouped, "halo", "transform2"},
+                        {grouped, "halo", "transform6"},
+                        {grouped, "im2col", "", true},
+                        {normed, "halo", "pingpong"}});
+}
+
 TEST(Compile, FilterAndBiasGradients) {
   const Layer bias{.pass = Pass::kBackwardBias, .x = {64, 128, 28, 28}};
   expect_clean("h100", {{kFilter, "wgrad", "split_k"},

@@ -18,6 +18,9 @@ struct Layer {
   Epilogue epilogue;
   MathMode math = MathMode::kStrict;
   std::int64_t second_channels = 0;  // of a 1x1 convolution that follows
+  std::optional<Prologue> prologue;
+  std::optional<ChannelNorm> channel_norm;
+  std::optional<Statistics> statistics;
 
   operator Problem() const {
     Problem problem{.pass = pass,
@@ -26,7 +29,10 @@ struct Layer {
                     .y = Tensor::packed(type, output_shape(x, w, window), layout),
                     .window = window,
                     .epilogue = epilogue,
-                    .math = math};
+                    .math = math,
+                    .prologue = prologue,
+                    .channel_norm = channel_norm,
+                    .statistics = statistics};
     if (second_channels == 0) return problem;
     Dims w1 = Dims::filled(w.size(), 1), y1 = problem.y.shape;
     w1[0] = y1[1] = second_channels;
