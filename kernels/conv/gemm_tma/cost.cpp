@@ -22,15 +22,18 @@ constexpr double kUnorderedOverlap = 1.17;
 // A dependent launch may put two CTAs on one SM while another has none.
 constexpr double kCrowding = 1.1;
 
-// For each column of a block. A residual that has too few buffers also waits for the L2.
+// For each column of a block. Each tile also waits for the L2, and again for any residual that
+// its buffers had no room for.
 constexpr double kResidualClocks = 2;
 constexpr double kStatisticsClocks = 3;
 constexpr double kNormClocks = 4;
-constexpr double kL2Latency = 500;
+constexpr double kL2Latency = 600;
 
-constexpr double kTransformLatency = 200;
+// For each of a transformer's values and stages. A lone warp issues far less than once a clock.
+constexpr double kTransformClocks = 16;
+constexpr double kTransformLatency = 300;
 // The share of the transformers' time that the MMAs lose too, to shared memory and the power limit.
-constexpr double kTransformDrag = 0.15;
+constexpr double kTransformDrag = 0.1;
 
 // What a quarter of an SM takes for a warp's values. A special function takes 8 clocks.
 double activation_clocks(device::Activation activation, std::string_view expression) {
@@ -44,9 +47,9 @@ double activation_clocks(device::Activation activation, std::string_view express
 double transform_clocks(const Request& request, const Tiling& tiling, const Work& work) {
   if (tiling.transformers == 0) return 0;
   const ProloguePart& prologue = *request.prologue;
-  const double each = 6 + activation_clocks(prologue.config.activation, prologue.expression);
-  const double warps = std::min(tiling.transformers, 4);
-  return work.column_bytes / request.element_bytes() / 32 * each / warps +
+  const double each =
+      kTransformClocks + activation_clocks(prologue.config.activation, prologue.expression);
+  return work.column_bytes / request.element_bytes() / 32 * each / tiling.transformers +
          kTransformLatency / work.steps_per_load;
 }
 
@@ -111,6 +114,7 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
                               std::sqrt(tiling.tile_consumers());
   // That arithmetic keeps the SM busy, so other consumers' can't hide it.
   double fusions = fusion_clocks(request) * tiling.tile_blocks() * tiling.own_columns();
+  if (fusions > 0) end += kL2Latency;
   if (tiling.store_vector == 1)
     fusions += clocks_per_element(request) * tiling.rows() * tiling.own_columns();
   end += fusions;

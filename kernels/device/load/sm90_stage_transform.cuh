@@ -1,6 +1,5 @@
 #pragma once
 
-#include "device/core/extent.cuh"
 #include "device/core/predicated.cuh"
 #include "device/core/sm90_barrier.cuh"
 #include "device/core/sm90_tiling.h"
@@ -20,7 +19,7 @@ class StageTransform {
   static constexpr int kElements = 16 / sizeof(In), kVectors = kRowBytes / 16;
   static constexpr int kThreads = 32 * Layer::kConfig.tiling.transformers;
   static constexpr int kRowsPerPass = kThreads / kVectors;
-  static constexpr int kBatch = 4;  // passes whose loads overlap
+  static constexpr int kAhead = 4;  // passes that are loaded before they are needed
 
  public:
   // For the chunk that starts at `channel`. The image must exist.
@@ -34,39 +33,36 @@ class StageTransform {
     }
   }
 
-  // Of some images' coefficients, for a tile whose stages are too short to hide a trip to the L2.
-  static KILN_INLINE void prefetch(const device::Params& params, const Range& images, u32 thread) {
-    constexpr int kPerSector = 8;
-#pragma unroll 1
-    for (i64 i = i64{images.begin} * kChannels + thread * kPerSector;
-         i < i64{images.end} * kChannels; i += kThreads * kPerSector) {
-      if constexpr (Layer::kPrologue.a) prefetch_to_l1(static_cast<const float*>(params.a) + i);
-      if constexpr (Layer::kPrologue.b) prefetch_to_l1(static_cast<const float*>(params.b) + i);
-    }
-  }
-
   // Rows for which is_pixel(row) is false are padding, and keep TMA's zeros.
-  template <class IsPixel>
-  KILN_INLINE void operator()(u32 buffer, const Range& rows, IsPixel is_pixel) const {
+  template <int kRows, class IsPixel>
+  KILN_INLINE void apply(u32 buffer, IsPixel is_pixel) const {
+    constexpr int kPasses = ceil_div(kRows, +kRowsPerPass);
     if (kChannels % (kVectors * kElements) != 0 && channel_ >= kChannels) return;
+    u32 wanted = 0;  // a bit for each pass that is loaded and not yet stored
+    Bits<16> vectors[kAhead];
+    const auto load = [&](int i, int row) {
+      const bool valid = (row < kRows) & is_pixel(row);
+      wanted = (wanted & ~(1U << i)) | u32{valid} << i;
+      vectors[i] = load_shared_if(valid, address(buffer, row));
+    };
+    const auto finish = [&](int i, int row) {
+      store_shared_if(wanted >> i & 1, address(buffer, row), transformed(vectors[i]));
+    };
+
+    int row = opaque(thread_) / u32{kVectors};
+#pragma unroll
+    for (int i = 0; i < smaller(+kAhead, kPasses); ++i) load(i, row + i * kRowsPerPass);
 #pragma unroll 1
-    for (int first = rows.begin + thread_ / kVectors; first < rows.end;
-         first += kBatch * kRowsPerPass) {
-      first = opaque(first);
-      bool wanted[kBatch];
-      Bits<16> vectors[kBatch];
+    for (int lap = 0; lap < (kPasses - 1) / kAhead; ++lap) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int row = first + i * kRowsPerPass;
-        wanted[i] = (row < rows.end) & is_pixel(row);
-        vectors[i] = load_shared_if(wanted[i], address(buffer, row));
+      for (int i = 0; i < kAhead; ++i) {
+        finish(i, row + i * kRowsPerPass);
+        load(i, row + (kAhead + i) * kRowsPerPass);
       }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        store_shared_if(wanted[i], address(buffer, first + i * kRowsPerPass),
-                        transformed(vectors[i]));
-      }
+      row = opaque(row + kAhead * kRowsPerPass);
     }
+#pragma unroll
+    for (int i = 0; i <= (kPasses - 1) % kAhead; ++i) finish(i, row + i * kRowsPerPass);
   }
 
  private:

@@ -60,6 +60,9 @@ class TileStore {
   // Starts the loads that the epilogue needs, so that the main loop hides them.
   template <class Destination>
   KILN_INLINE void begin_tile(const Destination& to) {
+    if constexpr (Layer::kEpilogue.residual) {
+      if (epilogue_.reads_z()) prefetch_z(to);
+    }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const RowBlock rows = to.block(first_block() + block);
@@ -68,9 +71,6 @@ class TileStore {
         terms_[block][half] = epilogue_.terms(
             smaller(rows.channel + accumulator_row(thread(), half), rows.channels - 1));
       }
-    }
-    if constexpr (Layer::kEpilogue.residual) {
-      if (epilogue_.reads_z()) prefetch_z(to);
     }
   }
 

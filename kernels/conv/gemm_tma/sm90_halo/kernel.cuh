@@ -118,11 +118,13 @@ class Operands {
                                             step % Filter::kChunks * Filter::kChunk, thread);
       patches_.wait_until_full();
       if (is_inside(2, 0)) {
-        transform(patches_.buffer(), {0, kConfig.patch_width * kConfig.patch_height}, [&](u32 row) {
-          if constexpr (kConfig.patch_height == 1) return bool(is_inside(0, row) & is_inside(1, 0));
-          return bool(is_inside(0, row % kConfig.patch_width) &
-                      is_inside(1, row / kConfig.patch_width));
-        });
+        transform.template apply<kConfig.patch_width * kConfig.patch_height>(
+            patches_.buffer(), [&](u32 row) {
+              if constexpr (kConfig.patch_height == 1)
+                return bool(is_inside(0, row) & is_inside(1, 0));
+              return bool(is_inside(0, row % kConfig.patch_width) &
+                          is_inside(1, row / kConfig.patch_width));
+            });
       }
       patches_.hand_on();
     }

@@ -102,26 +102,25 @@ class Operands {
   }
   KILN_INLINE void drain(int) { ring_.drain(); }
 
+  // A step is too short to hide a trip to the L2, so its coefficients are loaded in the one before.
   KILN_INLINE void transform(const Tile& tile, u32 thread) {
-    constexpr bool kPerImage = Layer::kPrologue.per_image;
+    static_assert(kConfig.by_image || !Layer::kPrologue.per_image);
     const int first = pixels(tile).begin;
-    const int end = smaller(first + kTiling.columns, pixels(tile).end);
-    const u32 each = kPerImage ? image_positions(shape_) : positions_of(shape_);
-    const Range images = kPerImage ? Range(first / each, ceil_div<u32>(end, each)) : Range{0, 1};
-    StageTransform<Layer>::prefetch(params_.common, images, thread);
+    const int image =
+        smaller<u32>(static_cast<u32>(first) / image_positions(shape_), shape_.extents.batch - 1);
+    const auto transform_of = [&](u32 step) {
+      return StageTransform<Layer>(params_.common, image, step % Filter::kChunks * Filter::kChunk,
+                                   thread);
+    };
+    StageTransform<Layer> next = transform_of(tile.steps.begin);
 #pragma unroll 1
     for (u32 step = tile.steps.begin; step < tile.steps.end; ++step, ring_.advance()) {
+      const StageTransform<Layer> transform = next;
+      next = transform_of(step + 1);
       ring_.wait_until_full();
-#pragma unroll 1
-      for (int image = images.begin; image < images.end; ++image) {
-        const StageTransform<Layer> transform(params_.common, image,
-                                              step % Filter::kChunks * Filter::kChunk, thread);
-        const Range rows{larger<int>(image * each, first) - first,
-                         smaller<int>((image + 1) * each, end) - first};
-        transform(ring_.buffer() + Filter::kBytes, rows, [&](int row) {
-          return kConfig.flat_source || meets_source(tile, step, first + row);
-        });
-      }
+      transform.template apply<kTiling.columns>(ring_.buffer() + Filter::kBytes, [&](int row) {
+        return kConfig.flat_source || meets_source(tile, step, first + row);
+      });
       ring_.hand_on();
     }
   }
