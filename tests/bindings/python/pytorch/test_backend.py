@@ -231,6 +231,21 @@ def test_cuda_graphs():
     assert calls.kiln == 2 * 3  # the warm-up and the capture
 
 
+@needs_gpu
+@torch.no_grad()
+def test_a_concatenation_of_parts_from_two_cuda_graphs():
+    def layers(x, w, v):
+        first = F.conv2d(x, w)
+        second = F.conv2d(first.cpu().to(DEVICE), w)
+        return F.conv2d(torch.cat([first, second], 1), v)
+
+    compiled = torch.compile(layers, backend="kiln", mode="reduce-overhead")
+    w, v = integers(8, 8, 1, 1).sign(), integers(8, 16, 1, 1).sign()
+    for _ in range(4):
+        x = integers(2, 8, 3, 4).sign()
+        assert_close(compiled(x, w, v), layers(x, w, v))
+
+
 @torch.no_grad()
 def run_stage():
     torch.compile(Stage(), backend="kiln")(integers(2, 8, 3, 4))

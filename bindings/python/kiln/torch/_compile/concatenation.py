@@ -86,6 +86,8 @@ def _lower(parts: Sequence[Buffer], axis: int) -> Buffer:
 
 
 def plan_concatenations(graph: fx.Graph) -> None:
+    if inductor.may_be_partitioned(graph):
+        return  # each partition would allocate a whole of its own
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         values = [each.meta["val"] for each in (node, *node.all_input_nodes)]
         if inductor.free_unbacked_symbols(values) or len({(v.dim(), v.dtype) for v in values}) > 1:

@@ -14,8 +14,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.lowering import lowerings, register_lowering
 from torch._inductor.utils import convert_shape_to_inductor as expressions
+from torch._inductor.utils import get_first_incompatible_cudagraph_node
 from torch._inductor.virtualized import V
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._sympy.interp import sympy_interp
@@ -116,7 +117,21 @@ def can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
 def may_mutate(node: fx.Node) -> bool:
     if isinstance(node.target, OpOverload):
         return bool(node.target._schema.is_mutable)
-    return isinstance(node.target, torch._ops.HigherOrderOperator)
+    return isinstance(node.target, HigherOrderOperator)
+
+
+def may_be_partitioned(graph: fx.Graph) -> bool:
+    """Into several CUDA graphs, with what they can't capture in between."""
+    if not (config.graph_partition and config.triton.cudagraphs):
+        return bool(config.graph_partition and config.custom_should_partition_ops)
+    values = [node.meta.get("val") for node in graph.nodes]
+    return bool(
+        config.custom_should_partition_ops
+        or config.triton.cudagraph_skip_dynamic_graphs
+        or len({value.device for value in values if isinstance(value, Tensor)}) > 1
+        or any(isinstance(node.target, HigherOrderOperator) for node in graph.nodes)
+        or get_first_incompatible_cudagraph_node(graph.owning_module)
+    )
 
 
 def sizes_depend_on_data(node: fx.Node) -> bool:
