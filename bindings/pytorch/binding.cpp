@@ -22,9 +22,15 @@ std::string_view name_of(OperandId id) {
     case conv::kScale1: return "scale";
     case conv::kZ:
     case conv::kZ1: return "residual";
+    case conv::kRawA:
     case conv::kPrologueA: return "a";
+    case conv::kRawB:
     case conv::kPrologueB: return "b";
     case conv::kNormalized: return "normalized";
+    case conv::kRaw:
+    case conv::kSourceRaw: return "raw";
+    case conv::kActivated: return "activated";
+    case conv::kRawGradient: return "raw_gradient";
     case conv::kChannelNormWeight:
     case conv::kNormWeight: return "a norm's weight";
     case conv::kChannelNormBias:
@@ -35,15 +41,6 @@ std::string_view name_of(OperandId id) {
 
 std::string device_name(Device device) {
   return device.type == abi().cuda ? fmt::format("cuda:{}", device.index) : "cpu";
-}
-
-// The stride of an axis of size 1 doesn't matter.
-bool lie_alike(const conv::Tensor& a, const conv::Tensor& b) {
-  if (a.type != b.type || a.shape != b.shape) return false;
-  for (std::size_t axis = 0; axis < a.shape.size(); ++axis) {
-    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
-  }
-  return true;
 }
 
 class Binder {
@@ -65,7 +62,13 @@ class Binder {
   // These two say whether it is there. The first vector of an epilogue sets the type of the others.
   bool vector(OperandId id, DataType type, const Dims& shape) const;
   bool vector(OperandId id, conv::Epilogue& epilogue, std::int64_t channels) const;
+  // Says whether it is there.
+  bool tensor_like(OperandId id, const conv::Tensor& other) const;
+  // Vectors of one shape, which are for the channels of `tensor` or for its images and channels.
+  conv::Per reals(std::initializer_list<OperandId> ids, DataType real, const Dims& tensor) const;
   void bind_prologue(DataType real);
+  void bind_derivative(DataType real);
+  void bind_norm_backward(DataType real);
   void bind_norms(DataType real);
 
   const Recipe& recipe_;
@@ -141,16 +144,60 @@ bool Binder::vector(OperandId id, conv::Epilogue& epilogue, std::int64_t channel
   return vector(id, *epilogue.vector_type, {channels});
 }
 
+bool Binder::tensor_like(OperandId id, const conv::Tensor& other) const {
+  Operand* operand = find(id);
+  if (operand == nullptr) return false;
+  if (const conv::Tensor& given = operand->layout();
+      given.type != other.type || given.shape != other.shape) {
+    refuse("{} must be {} of shape {}, but is {} of shape {}", name_of(id), to_string(other.type),
+           to_string(other.shape), to_string(given.type), to_string(given.shape));
+  }
+  operand->use_like(other);
+  return true;
+}
+
+conv::Per Binder::reals(std::initializer_list<OperandId> ids, DataType real,
+                        const Dims& tensor) const {
+  std::optional<bool> per_image;
+  for (const OperandId id : ids) {
+    const Operand* operand = find(id);
+    if (operand == nullptr) continue;
+    if (!per_image) per_image = operand->layout().shape.size() == 2;
+    vector(id, real, *per_image ? Dims{tensor[0], tensor[1]} : Dims{tensor[1]});
+  }
+  return per_image.value_or(false) ? conv::Per::kImageAndChannel : conv::Per::kChannel;
+}
+
 void Binder::bind_prologue(DataType real) {
-  const Operand* first = find(conv::kPrologueA);
-  if (first == nullptr) first = find(conv::kPrologueB);
-  if (first == nullptr) return;
   const Dims& source = (problem_.pass == conv::Pass::kBackwardData ? problem_.y : problem_.x).shape;
-  const bool per_image = first->layout().shape.size() == 2;
-  const Dims shape = per_image ? Dims{source[0], source[1]} : Dims{source[1]};
-  problem_.prologue->per = per_image ? conv::Per::kImageAndChannel : conv::Per::kChannel;
-  problem_.prologue->a = vector(conv::kPrologueA, real, shape);
-  problem_.prologue->b = vector(conv::kPrologueB, real, shape);
+  problem_.prologue->per = reals({conv::kPrologueA, conv::kPrologueB}, real, source);
+  problem_.prologue->a = find(conv::kPrologueA) != nullptr;
+  problem_.prologue->b = find(conv::kPrologueB) != nullptr;
+}
+
+void Binder::bind_derivative(DataType real) {
+  const conv::Tensor& output = find(recipe_.outputs.front())->layout();
+  conv::Derivative& derivative = *problem_.derivative;
+  tensor_like(conv::kRaw, output);
+  derivative.from_result = tensor_like(conv::kActivated, output);
+  derivative.a_and_b = find(conv::kRawA) != nullptr || find(conv::kRawB) != nullptr;
+  derivative.per = reals({conv::kRawA, conv::kRawB, conv::kMean, conv::kVariance, conv::kNextP,
+                          conv::kNextQ, conv::kNextR},
+                         real, output.shape);
+  derivative.affine = vector(conv::kNormWeight, problem_.epilogue, output.shape[1]);
+  for (const OperandId id :
+       {conv::kNormWeightGradient, conv::kNormBiasGradient, conv::kBiasGradient})
+    vector(id, real, {output.shape[1]});
+}
+
+void Binder::bind_norm_backward(DataType real) {
+  const bool is_x = problem_.pass == conv::Pass::kForward;
+  conv::Tensor& gradient = is_x ? problem_.x : problem_.y;
+  gradient = find(conv::kRawGradient)->layout();
+  tensor_like(is_x ? conv::kX : conv::kDy, gradient);
+  tensor_like(conv::kSourceRaw, gradient);
+  problem_.norm_backward->per = reals(
+      {conv::kSourceMean, conv::kSourceP, conv::kSourceQ, conv::kSourceR}, real, gradient.shape);
 }
 
 void Binder::bind_norms(DataType real) {
@@ -187,6 +234,8 @@ void Binder::bind_vectors() {
   const DataType real = problem_.y.type == DataType::kF64 ? DataType::kF64 : DataType::kF32;
   if (problem_.prologue) bind_prologue(real);
   if (problem_.channel_norm || problem_.statistics) bind_norms(real);
+  if (problem_.derivative) bind_derivative(real);
+  if (problem_.norm_backward) bind_norm_backward(real);
 }
 
 }  // namespace

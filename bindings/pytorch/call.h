@@ -52,7 +52,7 @@ class Call {
               Stream stream, bool rehearsal);
   [[nodiscard]] const Tensor& source(OperandId id) const;
 
-  std::array<Bound, 24> bound_{};
+  std::array<Bound, 32> bound_{};
   std::size_t count_ = 0;
   Tensor output_;
 };

@@ -183,6 +183,8 @@ std::string describe_layer(const conv::Problem& problem) {
         fmt::format(" then {}{}", to_string(second->w.shape), describe_epilogue(second->epilogue));
   if (problem.channel_norm) text += fmt::format(" {}-norm", to_string(problem.channel_norm->norm));
   if (problem.statistics) text += " statistics";
+  if (problem.derivative) text += " derivative";
+  if (problem.norm_backward) text += " norm-backward";
   return text;
 }
 

@@ -31,6 +31,14 @@ bool is_contiguous(const conv::Tensor& tensor) {
   return true;
 }
 
+bool lie_alike(const conv::Tensor& a, const conv::Tensor& b) {
+  if (a.type != b.type || a.shape != b.shape) return false;
+  for (std::size_t axis = 0; axis < a.shape.size(); ++axis) {
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
 bool looks_channels_last(const conv::Tensor& tensor) {
   const auto& [type, shape, strides] = tensor;
   if (shape.size() < 4 || shape.product() == 0 || strides[1] == 0) return false;
@@ -88,6 +96,11 @@ void Operand::use_as_filter(DataType type) {
 
 void Operand::use_as_residual(conv::Layout format) {
   if (!is_aligned()) pack(layout_.type, format);
+}
+
+void Operand::use_like(const conv::Tensor& other) {
+  needs_copy_ |= !lie_alike(layout_, other) || !is_aligned();
+  layout_ = other;
 }
 
 bool Operand::use_as_vector() {

@@ -5,6 +5,8 @@
 namespace kiln::pytorch {
 
 bool is_contiguous(const conv::Tensor& tensor);
+// The stride of an axis of size 1 doesn't matter.
+bool lie_alike(const conv::Tensor& a, const conv::Tensor& b);
 // Tensor::suggest_memory_format(): whether the strides are in channels-last order, gaps allowed.
 bool looks_channels_last(const conv::Tensor& tensor);
 
@@ -29,6 +31,8 @@ class Operand {
   void use_as_activation(conv::Layout format, conv::Pass pass);
   void use_as_filter(DataType type);
   void use_as_residual(conv::Layout format);
+  // The same where the source doesn't lie as `other` does, whose type and shape it has.
+  void use_like(const conv::Tensor& other);
   bool use_as_vector();  // says whether it asked
 
  private:

@@ -102,6 +102,39 @@ void read_statistics(Recipe& recipe, const Json& part) {
     recipe.outputs.insert(recipe.outputs.end(), {conv::kNextA, conv::kNextB});
 }
 
+void read_derivative(Recipe& recipe, const Json& part) {
+  read_inputs(recipe, part,
+              {{"raw", conv::kRaw},
+               {"activated", conv::kActivated},
+               {"a", conv::kRawA},
+               {"b", conv::kRawB},
+               {"mean", conv::kMean},
+               {"variance", conv::kVariance},
+               {"weight", conv::kNormWeight}});
+  const ActivationFields activation = read_activation(part);
+  conv::Derivative& derivative = recipe.problem.derivative.emplace();
+  derivative.activation = activation.kind;
+  derivative.norm_groups = part.value("norm_groups", std::int64_t{0});
+  derivative.bias_gradient = part.value("bias_gradient", false);
+  recipe.numbers.scalars.derivative_coefficient = activation.coefficient;
+  if (derivative.norm_groups != 0) {
+    recipe.outputs.insert(recipe.outputs.end(), {conv::kNormWeightGradient, conv::kNormBiasGradient,
+                                                 conv::kNextP, conv::kNextQ, conv::kNextR});
+  }
+  if (derivative.bias_gradient) recipe.outputs.push_back(conv::kBiasGradient);
+}
+
+void read_norm_backward(Recipe& recipe, const Json& part) {
+  read_inputs(recipe, part,
+              {{"raw", conv::kSourceRaw},
+               {"mean", conv::kSourceMean},
+               {"p", conv::kSourceP},
+               {"q", conv::kSourceQ},
+               {"r", conv::kSourceR}});
+  recipe.problem.norm_backward = conv::NormBackward{};
+  recipe.outputs.push_back(conv::kRawGradient);
+}
+
 Recipe read_recipe(const Json& layer) {
   Recipe recipe;
   conv::Problem& problem = recipe.problem;
@@ -132,6 +165,8 @@ Recipe read_recipe(const Json& layer) {
   }
   if (layer.contains("channel_norm")) read_channel_norm(recipe, layer["channel_norm"]);
   if (layer.contains("statistics")) read_statistics(recipe, layer["statistics"]);
+  if (layer.contains("derivative")) read_derivative(recipe, layer["derivative"]);
+  if (layer.contains("norm_backward")) read_norm_backward(recipe, layer["norm_backward"]);
   recipe.numbers.scalars.epsilon = layer.value("epsilon", recipe.numbers.scalars.epsilon);
   if (!layer.value("channels_last", true)) recipe.format = conv::Layout::kChannelsFirst;
   if (!layer.contains("x") || !layer.contains("weight") || std::ranges::count(recipe.inputs, 0) > 0)

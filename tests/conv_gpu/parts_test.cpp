@@ -9,7 +9,8 @@
 #include "conv_gpu/random_case.h"
 #include "formats/table.h"
 
-// Problems with a prologue, a padding mode, upsampling, a channel norm or statistics.
+// Problems with a prologue, a padding mode, upsampling, a channel norm, statistics, a derivative
+// or a norm's backward.
 namespace kiln::testing {
 namespace {
 
@@ -28,6 +29,12 @@ std::vector<std::string_view> part_names(const Case& test) {
   if (problem.channel_norm) names.emplace_back("channel_norm");
   if (problem.statistics) names.emplace_back("statistics");
   if (problem.statistics && test.edit) names.emplace_back("far_mean");
+  if (const auto& derivative = problem.derivative) {
+    names.emplace_back(derivative->from_result ? "derivative_from_result" : "derivative");
+    if (derivative->norm_groups > 0)
+      names.emplace_back(derivative->per == conv::Per::kChannel ? "batch_sums" : "image_sums");
+  }
+  if (problem.norm_backward) names.emplace_back("norm_backward");
   if (problem.epilogue.residual_after_activation && problem.epilogue.residual &&
       problem.epilogue.activation != conv::Activation::kIdentity) {
     names.emplace_back("late_residual");
@@ -49,6 +56,8 @@ bool may_take(const conv::Algorithm& algorithm, const conv::Problem& problem) {
   const conv::Fuses& fuses = algorithm.fuses;
   return (fuses.prologue || !problem.prologue) && (fuses.statistics || !problem.statistics) &&
          (fuses.channel_norm || !problem.channel_norm) &&
+         (fuses.derivative || !problem.derivative) &&
+         (fuses.norm_backward || !problem.norm_backward) &&
          (fuses.resampling || (problem.window.padding == conv::Padding::kZeros &&
                                problem.window.upsample.product() == 1));
 }

@@ -296,8 +296,9 @@ std::optional<DeviceInfo> suite_device() {
 }
 
 bool serves_only_parts(std::string_view algorithm) {
-  const std::array rewrites = {&conv::kUpsampled, &conv::kSourcePass, &conv::kGathered,
-                               &conv::kNormPass, &conv::kStatisticsPass};
+  const std::array rewrites = {
+      &conv::kUpsampled,      &conv::kSourcePass,     &conv::kGathered,        &conv::kNormPass,
+      &conv::kStatisticsPass, &conv::kDerivativePass, &conv::kNormBackwardPass};
   return std::ranges::any_of(
       rewrites, [&](const conv::Rewrite* rewrite) { return rewrite->algorithm.name == algorithm; });
 }

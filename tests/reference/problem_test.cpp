@@ -143,6 +143,17 @@ TEST(Validated, NamesTheFieldAndItsValues) {
       {[](Problem& p) { p.statistics = {.affine = true}; }, "statistics.affine is set"},
       {[](Problem& p) { p.x.shape[0] = p.y.shape[0] = 0, p.statistics.emplace(); },
        "an empty batch has no mean"},
+      {[](Problem& p) { p.derivative = {.activation = Activation::kGelu, .from_result = true}; },
+       "the result of gelu doesn't give its derivative"},
+      {[](Problem& p) { p.derivative = {.norm_groups = 4}; }, "derivative.norm_groups is 4"},
+      {[](Problem& p) { p.derivative = Derivative{}, p.statistics = Statistics{}; },
+       "rules out a channel norm and statistics"},
+      {[](Problem& p) { p.derivative = Derivative{}, p.pass = Pass::kBackwardFilter; },
+       "derivative is set, but wgrad takes none"},
+      {[](Problem& p) { p.norm_backward = NormBackward{}, p.second = pointwise(); },
+       "a pair takes neither"},
+      {[](Problem& p) { p.norm_backward = NormBackward{}, p.x.strides = {0, 63, 7, 1}; },
+       "raw_gradient is the output, but its axes overlap"},
   };
   for (const auto& [change, expected] : cases) {
     const std::string message = refusal(change);

@@ -8,6 +8,7 @@
 
 #include "kiln/error.h"
 #include "reference/activation.h"
+#include "reference/gradients.h"
 #include "reference/host_element.h"
 #include "reference/norms.h"
 #include "reference/parallel.h"
@@ -355,11 +356,25 @@ Reference::Reference(const Problem& problem, const ReferenceInputs& inputs) {
     throw Error(ErrorCode::kInvalidArgument,
                 "the first convolution of a pair has no old output for beta to scale");
   }
-  Stage first = first_stage(full, inputs);
+  ReferenceInputs read = inputs;
+  if (full.norm_backward) {
+    const bool is_x = full.pass == Pass::kForward;
+    raw_gradient_ = std::make_shared<std::vector<double>>(
+        (is_x ? full.x : full.y).span_bytes() / sizeof(double) + 1);
+    write_raw_gradient(full, inputs, raw_gradient_->data());
+    read.operands[is_x ? kX : kDy] = raw_gradient_->data();
+    read.small_integers = false;
+  }
+  if (full.derivative) derivative_ = std::make_shared<ReferenceDerivative>(full, inputs);
+  Stage first = first_stage(full, read);
   stage_ = std::make_shared<Stage>(full.second ? second_stage(first, *full.second, inputs)
                                                : std::move(first));
   if (full.channel_norm && full.channel_norm->in_place)
     norm_ = std::make_shared<ReferenceChannelNorm>(full, inputs);
+}
+
+ReferenceValue Reference::finished(const Dims& index, const ReferenceValue& value) const {
+  return derivative_ ? (*derivative_)(index, value) : value;
 }
 
 std::vector<ReferenceValue> Reference::at(std::span<const Dims> indices) const {
@@ -367,7 +382,9 @@ std::vector<ReferenceValue> Reference::at(std::span<const Dims> indices) const {
   if (!norm_) {
     evaluate(
         *stage_, std::ssize(indices), [&](std::int64_t at) { return indices[at]; },
-        [&](std::int64_t at, const Dims&, const ReferenceValue& value) { values[at] = value; });
+        [&](std::int64_t at, const Dims& index, const ReferenceValue& value) {
+          values[at] = finished(index, value);
+        });
     return values;
   }
   const Tensor& output = stage_->output;
@@ -393,15 +410,16 @@ std::vector<ReferenceValue> Reference::all() const {
     for (std::int64_t i = 0; i < shape.product(); ++i) indices[i] = unravel(i, shape);
     return at(indices);
   }
-  evaluate_all(*stage_,
-               [&](std::int64_t at, const Dims&, const ReferenceValue& v) { values[at] = v; });
+  evaluate_all(*stage_, [&](std::int64_t at, const Dims& index, const ReferenceValue& v) {
+    values[at] = finished(index, v);
+  });
   return values;
 }
 
 void Reference::write(void* output) const {
   const Tensor& tensor = stage_->output;
   evaluate_all(*stage_, [&](std::int64_t, const Dims& index, const ReferenceValue& v) {
-    store_element(tensor.type, output, offset_of(index, tensor.strides), v.value);
+    store_element(tensor.type, output, offset_of(index, tensor.strides), finished(index, v).value);
   });
   if (norm_) norm_->write(tensor, output, output);
 }

@@ -58,8 +58,9 @@ struct ReferenceValue {
 inline constexpr ReferenceValue kNotFinite{.value = HUGE_VAL, .error = HUGE_VAL};
 
 class ReferenceChannelNorm;
+class ReferenceDerivative;
 
-// The main output. See norms.h for the others.
+// The main output. See norms.h and gradients.h for the others.
 class Reference {
  public:
   // The operands must outlive it. This computes the whole of a prologue's result, of a resampled
@@ -77,6 +78,10 @@ class Reference {
   struct Stage;
 
  private:
+  [[nodiscard]] ReferenceValue finished(const Dims& index, const ReferenceValue& value) const;
+
+  std::shared_ptr<std::vector<double>> raw_gradient_;  // doubles for their alignment only
+  std::shared_ptr<const ReferenceDerivative> derivative_;
   std::shared_ptr<const Stage> stage_;
   std::shared_ptr<const ReferenceChannelNorm> norm_;  // only if it is in place
 };

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <set>
 
+#include "reference/gradients.h"
 #include "reference/host_element.h"
 #include "reference/norms.h"
 #include "reference/parallel.h"
@@ -154,6 +155,20 @@ Verdict check_normalized(const HostData& data, const HostTensor& output, const H
   return verdict;
 }
 
+Verdict check_raw_gradient(const HostData& data, const HostTensor& actual) {
+  const conv::Tensor& layout = actual.layout();
+  HostTensor expected(layout);
+  write_raw_gradient(data.call.problem, data.reference_inputs(), expected.data());
+  Tally tally(actual);
+  for (std::int64_t i = 0; i < layout.shape.product(); ++i) {
+    const Dims index = conv::unravel(i, layout.shape);
+    tally.add(index, {expected.at(index)});
+  }
+  Verdict verdict = tally.verdict();
+  verdict.damage = check_gaps(actual);
+  return verdict;
+}
+
 Verdict check_vector(const HostTensor& actual, std::span<const conv::ReferenceValue> values) {
   Tally tally(actual);
   for (std::int64_t i = 0; i < std::ssize(values); ++i)
@@ -249,7 +264,10 @@ Verdict Expectation::check(const Outputs& actual, Accuracy accuracy) const {
         problem, data_->reference_inputs(), output.data(),
         actual.contains(conv::kNextA) ? actual.at(conv::kNextA).data() : nullptr);
   }
+  if (problem.derivative)
+    statistics = reference_gradient_sums(problem, data_->reference_inputs(), output.data());
   for (const auto& [id, name, tensor] : outputs_of(data_->call)) {
+    if (id == conv::kRawGradient) include(verdict, name, check_raw_gradient(*data_, actual.at(id)));
     if (id == conv::kNormalized)
       include(verdict, name, check_normalized(*data_, output, actual.at(id)));
     if (statistics.contains(id))

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/output.h"
+#include "reference/gradients.h"
 #include "reference/host_element.h"
 #include "reference/norms.h"
 
@@ -25,9 +26,10 @@ std::string describe(const conv::Scalars& scalars) {
   };
   return fmt::format(
       "alpha={} beta={} gamma={} coefficient={} prologue_coefficient={} norm_coefficient={} "
-      "epsilon={}",
+      "epsilon={} derivative_coefficient={}",
       scalars.alpha, text(scalars.beta), scalars.gamma, text(scalars.coefficient),
-      text(scalars.prologue_coefficient), text(scalars.norm_coefficient), scalars.epsilon);
+      text(scalars.prologue_coefficient), text(scalars.norm_coefficient), scalars.epsilon,
+      text(scalars.derivative_coefficient));
 }
 
 }  // namespace
@@ -78,6 +80,13 @@ HostData HostData::generate(const Call& call, Fill fill, std::uint64_t seed) {
         .first->second.fill(fill == Fill::kIdentity && !filter ? Fill::kIntegers : fill,
                             mix(seed) + static_cast<std::uint64_t>(id));
   }
+  if (data.inputs.contains(conv::kVariance)) {
+    HostTensor& variance = data.inputs.at(conv::kVariance);
+    for (std::int64_t i = 0; i < variance.layout().shape.product(); ++i) {
+      const Dims index = conv::unravel(i, variance.layout().shape);
+      variance.set(index, std::abs(variance.at(index)));
+    }
+  }
   return data;
 }
 
@@ -101,8 +110,13 @@ Outputs HostData::expected() const {
     conv::ReferenceChannelNorm(problem, reference_inputs())
         .write(main.layout(), main.data(), outputs.at(conv::kNormalized).data());
   }
-  if (!problem.statistics) return outputs;
-  for (const auto& [id, values] : reference_statistics(problem, reference_inputs(), main.data())) {
+  if (problem.norm_backward)
+    write_raw_gradient(problem, reference_inputs(), outputs.at(conv::kRawGradient).data());
+  if (!problem.statistics && !problem.derivative) return outputs;
+  for (const auto& [id, values] :
+       problem.statistics ? reference_statistics(problem, reference_inputs(), main.data())
+                          : reference_gradient_sums(problem, reference_inputs(), main.data())) {
+    if (!outputs.contains(id)) continue;
     HostTensor& tensor = outputs.at(id);
     for (std::int64_t i = 0; i < std::ssize(values); ++i)
       conv::store_element(tensor.layout().type, tensor.data(), i, values[i].value);

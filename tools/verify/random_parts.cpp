@@ -38,14 +38,34 @@ void add_channel_norm(Dice& dice, Call& call) {
   if (dice.percent(50)) call.scalars.norm_coefficient = 0.75;
 }
 
+std::int64_t any_norm_groups(Dice& dice, std::int64_t channels) {
+  std::int64_t groups = std::min(channels, dice.among<std::int64_t>({1, 3, 8, 32, channels}));
+  while (channels % groups != 0) --groups;
+  return groups;
+}
+
 void add_statistics(Dice& dice, conv::Problem& problem) {
   const Dims shape = conv::output_of(problem).shape;
   conv::Statistics& statistics = problem.statistics.emplace();
   statistics.per = shape[0] == 0 ? Per::kImageAndChannel : any_per(dice);
   if (dice.percent(25)) return;
-  statistics.norm_groups = std::min(shape[1], dice.among<std::int64_t>({1, 3, 8, 32, shape[1]}));
-  while (shape[1] % statistics.norm_groups != 0) --statistics.norm_groups;
+  statistics.norm_groups = any_norm_groups(dice, shape[1]);
   statistics.affine = dice.percent(70);
+}
+
+void add_derivative(Dice& dice, Call& call) {
+  const Dims shape = conv::output_of(call.problem).shape;
+  conv::Derivative& derivative = call.problem.derivative.emplace();
+  derivative.activation = dice.percent(30) ? Activation::kRelu : any_activation(dice);
+  derivative.from_result = dice.percent(45) && derivative.activation < Activation::kGelu;
+  derivative.a_and_b = dice.percent(80);
+  derivative.per = shape[0] == 0 ? Per::kImageAndChannel : any_per(dice);
+  derivative.bias_gradient = dice.percent(50) || derivative.activation == Activation::kIdentity;
+  if (dice.percent(50)) call.scalars.derivative_coefficient = 0.75;
+  if (dice.percent(25)) return;
+  derivative.norm_groups = any_norm_groups(dice, shape[1]);
+  derivative.affine = dice.percent(70);
+  if (dice.percent(40)) call.scalars.epsilon = 0.375;
 }
 
 }  // namespace
@@ -78,6 +98,8 @@ void add_fusions(Dice& dice, const Parts& parts, bool exact, Call& call) {
   if (parts.channel_norm) add_channel_norm(dice, call);
   if (parts.statistics) add_statistics(dice, call.problem);
   conv::Problem& problem = call.problem;
+  if (parts.derivative && !problem.second) add_derivative(dice, call);
+  if (parts.norm_backward && !problem.second) problem.norm_backward = {any_per(dice)};
   for (conv::Epilogue* epilogue :
        {&problem.epilogue, problem.second ? &problem.second->epilogue : nullptr}) {
     if (epilogue != nullptr && parts != Parts{} && problem.pass <= conv::Pass::kBackwardData)
@@ -88,10 +110,11 @@ void add_fusions(Dice& dice, const Parts& parts, bool exact, Call& call) {
 }
 
 Parts random_parts(Dice& dice) {
-  const int certain = dice.among({0, 0, 1, 2, 3, 4});  // most kernels take only a prologue
+  const int certain = dice.among({0, 0, 1, 2, 3, 4, 5, 5, 6});  // most kernels take only a prologue
   const int chance = dice.among({0, 0, 30, 70});
   const auto has = [&](int part) { return dice.percent(chance) || part == certain; };
-  return {has(0), has(1), has(2), has(3), has(4)};
+  if (certain == 5) return {has(0), has(1), has(2), false, false, true, has(6)};
+  return {has(0), has(1), has(2), has(3), has(4), false, certain == 6};
 }
 
 }  // namespace kiln::tools

@@ -349,9 +349,9 @@ ProblemKind random_kind(Dice& dice) {
 
 Call random_call(Dice& dice, ProblemKind kind, bool exact, const Parts& parts) {
   Sketch sketch = random_sketch(dice, kind);
-  const Pass last = parts.channel_norm || parts.statistics ? Pass::kBackwardData
-                    : parts == Parts{}                     ? Pass::kBackwardBias
-                                                           : Pass::kBackwardFilter;
+  const Pass last = parts.channel_norm || parts.statistics || parts.derivative ? Pass::kBackwardData
+                    : parts == Parts{} ? Pass::kBackwardBias
+                                       : Pass::kBackwardFilter;
   if (sketch.pass > last) sketch.pass = Pass::kForward;
   add_resampling(dice, parts, sketch.input, sketch.window);
   const bool wild = kind == kAnything || (kind == kDepthwise && dice.percent(12));
@@ -363,10 +363,11 @@ Call random_call(Dice& dice, ProblemKind kind, bool exact, const Parts& parts) {
   Call call;
   conv::Problem& problem = call.problem;
   problem = {.pass = sketch.pass,
-             .x = lay_out(dice, sketch, x, wild, sketch.pass == Pass::kBackwardData),
+             .x = lay_out(dice, sketch, x, wild,
+                          sketch.pass == Pass::kBackwardData || parts.norm_backward),
              .w = lay_out(dice, sketch, w, wild, sketch.pass == Pass::kBackwardFilter),
              .y = lay_out(dice, sketch, conv::output_shape(x, w, sketch.window), wild,
-                          sketch.pass == Pass::kForward),
+                          sketch.pass == Pass::kForward || parts.norm_backward),
              .window = sketch.window,
              .math = sketch.math};
   const Finish finish =

@@ -49,6 +49,9 @@ struct Parts {
   bool upsample = false;
   bool channel_norm = false;
   bool statistics = false;
+  // A pair drops these two.
+  bool derivative = false;  // not with the two above
+  bool norm_backward = false;
   bool operator==(const Parts&) const = default;
 };
 

@@ -27,6 +27,7 @@ constexpr double kCrowding = 1.1;
 constexpr double kResidualClocks = 2;
 constexpr double kStatisticsClocks = 3;
 constexpr double kNormClocks = 4;
+constexpr double kDerivativeClocks = 6;
 constexpr double kL2Latency = 600;
 
 // For each of a transformer's values and stages. A lone warp issues far less than once a clock.
@@ -60,6 +61,8 @@ double fusion_clocks(const Request& request) {
   double clocks = activation_clocks(last.epilogue.activation, last.expression) / 2;
   if (last.epilogue.residual) clocks += kResidualClocks;
   if (request.statistics) clocks += kStatisticsClocks;
+  if (request.derivative)
+    clocks += kDerivativeClocks + activation_clocks(request.derivative->config.activation, "") / 2;
   if (request.channel_norm)
     clocks += kNormClocks + activation_clocks(request.channel_norm->config.activation, "") / 2;
   return clocks;
@@ -120,6 +123,7 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   end += fusions;
   if ((request.second ? *request.second : request).epilogue.residual)
     end += kL2Latency * (ceil_div(tiling.pieces(), tiling.buffers) - 1);
+  if (request.derivative) end += kL2Latency * tiling.blocks * ceil_div(tiling.own_columns(), 128);
   if (request.second) {
     const int steps_after = second_steps(request, tiling);
     const double streamed =

@@ -19,8 +19,8 @@ i64 period_of(const Tiling& tiling, const TileCounts& tiles, const DeviceInfo& d
 
 MomentSlots::MomentSlots(const Request& request, const Tiling& tiling, const TileCounts& tiles)
     : request_(request) {
-  if (!request.statistics) return;
-  const i64 sets = request.statistics->config.per_image ? request.shape.extents.batch : 1;
+  if (!request.sums_pixels()) return;
+  const i64 sets = request.sums_each_image() ? request.shape.extents.batch : 1;
   slots_ = std::min(tiles.columns / sets, period_of(tiling, tiles, request.device)) * tiles.layers *
            tiling.split;
   bytes_ = round_up(moments_bytes(request_, slots_), kWorkspaceAlignment);

@@ -47,10 +47,14 @@ int store_vector(const Request& request) {
   return vector >= 4 ? 4 : 1;
 }
 
+bool stages_whole_tile(const Request& request) {
+  return request.channel_norm || request.derivative;
+}
+
 // Enough not to spill. Run-time sizes and strides take registers, as does each block's bias.
 int spare_registers(const Request& request, int blocks) {
   return (request.runtime_shapes ? 64 : 40) + (blocks > 2 ? 8 : 0) +
-         (request.second ? 16 + 4 * blocks : 0) + (request.statistics ? 8 : 0);
+         (request.second ? 16 + 4 * blocks : 0) + (request.sums_pixels() ? 8 : 0);
 }
 
 // Transformers fill up the producers' warpgroup, or that and another.
@@ -141,10 +145,12 @@ std::string refusal(const Request& request) {
       shape.taps() * std::max(shape.c, shape.k) > kLimit) {
     return "counts pixels, and a filter's taps and channels, in 31 bits";
   }
-  if ((request.statistics || request.channel_norm) && store_vector(request) != 8) {
-    return "fuses statistics or a channel norm only into whole vectors of f16 or bf16, after a "
-           "short activation";
+  if ((request.statistics || stages_whole_tile(request)) && store_vector(request) != 8) {
+    return "fuses statistics, a channel norm or a derivative only into whole vectors of f16 or "
+           "bf16, after a short activation";
   }
+  if (request.derivative && request.derivative->config.per_image && !request.sums_pixels())
+    return "fuses a derivative for each image only with its sums";
   if (request.channel_norm && (request.statistics || request.second))
     return "fuses a channel norm into neither a pair nor a layer with statistics";
   if (std::string why = fusion_refusal(request); !why.empty() || !request.second) return why;
@@ -171,8 +177,8 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
       if (3 * padded > 4 * row_blocks) continue;
       add_clusters(tilings, tiling, request);
       tiling.resident = 2;
-      // A norm holds its weights and a pixel's values, for which four warpgroups have no room.
-      if (consumers < (request.channel_norm ? 2 : 3) && !pingpong)
+      // A norm or a derivative holds many terms and values, for which four warpgroups have no room.
+      if (consumers < (stages_whole_tile(request) ? 2 : 3) && !pingpong)
         add_clusters(tilings, tiling, request);
     }
   }
@@ -232,12 +238,12 @@ bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_byte
     tiling.second_overlaps &= tiling.needed_registers() <= tiling.consumer_registers();
   }
   tiling.store_vector = store_vector(request);
-  tiling.buffers = request.channel_norm ? tiling.blocks : 2;
+  tiling.buffers = stages_whole_tile(request) ? tiling.blocks : 2;
   const int small = tiling.store_vector == 8 ? 32 : 16;
   const bool larger_is_free =
       tiling.own_columns() > small && stages_with(2 * small) >= std::min(stages_with(small), 6);
   tiling.piece = larger_is_free ? 2 * small : small;
-  if (request.channel_norm) tiling.piece = round_up(tiling.own_columns(), 16);
+  if (stages_whole_tile(request)) tiling.piece = round_up(tiling.own_columns(), 16);
   tiling.stages = stages_with(tiling.piece);
   if (tiling.stages < std::min(useful, kLeastStages)) return false;
   if ((request.second ? *request.second : request).epilogue.residual && tiling.store_vector == 8)

@@ -31,9 +31,12 @@ struct Fuses {
   bool resampling = false;  // padding other than zeros, and upsampling
   bool channel_norm = false;
   bool statistics = false;
+  bool derivative = false;
+  bool norm_backward = false;
 };
 
-inline constexpr Fuses kFusesAll{true, true, true, true};
+// But for a norm's backward, whose own pass comes first.
+inline constexpr Fuses kFusesAll{true, true, true, true, true};
 
 // Both functions are pure. Every algorithm is deterministic.
 struct Algorithm {

@@ -73,6 +73,8 @@ std::string optional_members(const Request& request) {
   if (request.second) return text;
   add("ChannelNorm", request.channel_norm);
   add("Statistics", request.statistics);
+  add("Derivative", request.derivative);
+  add("NormBackward", request.norm_backward);
   return text;
 }
 

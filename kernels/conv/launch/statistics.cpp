@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "conv/launch/elementwise.h"
+#include "conv/launch/gradient_sums.h"
 #include "device/store/statistics.h"
 
 namespace kiln::conv {
@@ -13,13 +14,14 @@ namespace {
 namespace statistics = device::statistics;
 
 i64 sets_of(const Request& request) {
-  return request.statistics->config.per_image ? request.shape.extents.batch : 1;
+  return request.sums_each_image() ? request.shape.extents.batch : 1;
 }
 
 Operand moments_of(const Request& request, i64 slots) {
-  // Moments are padded to four numbers.
-  return request.scratch("moments", request.real_type(),
-                         {sets_of(request), slots, Activations::output(request).channels, 4});
+  // Moments are padded to four numbers, and GradientSums are two.
+  return request.scratch(
+      "moments", request.real_type(),
+      {sets_of(request), slots, Activations::output(request).channels, request.statistics ? 4 : 2});
 }
 
 double rows_to_merge(const Request& request, i64 slots) {
@@ -61,6 +63,7 @@ void bind_moments(Step& step, const Request& request, i64 slots, std::size_t off
 
 Step merge_step(const Request& request, i64 slots) {
   using statistics::Params;
+  if (request.derivative) return gradient_merge_step(request, slots);
   const StatisticsPart& part = *request.statistics;
   const Activations output = Activations::output(request);
   Request merge = elementwise_request(request, output, output);
@@ -89,6 +92,7 @@ Step merge_step(const Request& request, i64 slots) {
 }
 
 Cost merge_cost(const Request& request, i64 slots) {
+  if (request.derivative) return gradient_merge_cost(request, slots);
   constexpr double kClocksPerRow = 120, kThreadsPerSm = 2048;
   const statistics::Config config = configure_merge(request, slots);
   const double threads = 1.0 * merging_blocks(request, config) * config.width * config.height;

@@ -5,7 +5,7 @@
 
 // A request's statistics take two launches. One kernel leaves Moments (device/store/moments.cuh) in
 // the workspace, in every one of its slots, and a small one merges those. `slots` is what
-// device::Params says.
+// device::Params says. A derivative's sums take the same way, as GradientSums.
 namespace kiln::conv {
 
 // Of the Moments, which lie at the start of the request's free workspace.

@@ -27,6 +27,13 @@ void bind_inputs(Step& step, const Request& request, std::size_t base) {
     bind(norm->weight, offsetof(Params, norm_weight));
     bind(norm->bias, offsetof(Params, norm_bias));
   }
+  if (const auto& derivative = request.derivative) {
+    bind(derivative->raw, offsetof(Params, raw));
+    bind(derivative->activated, offsetof(Params, activated));
+    bind(derivative->a, offsetof(Params, raw_a));
+    bind(derivative->b, offsetof(Params, raw_b));
+    bind(derivative->mean, offsetof(Params, raw_mean));
+  }
   step.scalars.at(request.is_second ? 1 : 0) = base + offsetof(Params, scalars);
 }
 

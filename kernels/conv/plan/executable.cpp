@@ -12,7 +12,7 @@
 namespace kiln::conv {
 namespace {
 
-constexpr std::size_t kMaxOperands = 24;
+constexpr std::size_t kMaxOperands = 32;
 
 void check_workspace(const Operands& operands, std::size_t needed) {
   const std::size_t given = operands.workspace() ? operands.workspace_size() : 0;
@@ -59,6 +59,10 @@ device::Scalars resolve(const Scalars& scalars, const Problem& problem) {
     resolved.norm_coefficient =
         scalars.norm_coefficient.value_or(default_coefficient(norm->activation));
   }
+  if (const auto& derivative = problem.derivative) {
+    resolved.derivative_coefficient =
+        scalars.derivative_coefficient.value_or(default_coefficient(derivative->activation));
+  }
   resolved.epsilon = scalars.epsilon;
   return resolved;
 }
@@ -90,6 +94,9 @@ Executable::Executable(KernelManager& manager, std::string name, Steps steps)
       prepared.accumulating_views[0].role = Role::kInout;
   }
   add_given(true);
+  // The main output goes first, though this one is written before it.
+  std::ranges::stable_partition(
+      given_, [](const Given& given) { return given.operand->id != kRawGradient; });
   outputs_ = given_.size();
   add_given(false);
 }

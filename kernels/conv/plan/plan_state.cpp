@@ -108,6 +108,8 @@ std::string describe_fusions(const Request& request, std::string_view name) {
   add(shape.padding != device::Padding::kZeros, "padding", resampling_pass);
   add(request.channel_norm.has_value(), "channel norm", uses(kNormPass));
   add(request.statistics.has_value(), "statistics", uses(kStatisticsPass));
+  add(request.derivative.has_value(), "derivative", uses(kDerivativePass));
+  add(request.norm_backward.has_value(), "norm's backward", uses(kNormBackwardPass));
   return text;
 }
 
@@ -276,6 +278,8 @@ std::vector<KernelRef> Plan::State::fallback_kernels(KernelManager& manager) con
     Request& widest = requests.back();
     widest.channel_norm.reset();  // their passes are among the general kernels
     widest.statistics.reset();
+    widest.derivative.reset();
+    widest.norm_backward.reset();
     const Choice direct = rank_choices(widest, kDirect.name).front();
     for (const Step& step : direct.build(widest).value_or(Steps{}))
       kernels.push_back({make_pack(step.kernel), step.kernel.name});

@@ -11,15 +11,17 @@ namespace kiln::conv {
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
     kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kDirect;
 extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kUnfused,
-    kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass;
+    kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass, kDerivativePass,
+    kNormBackwardPass;
 
 inline constexpr std::array kKernelAlgorithms = {
     &kHalo,   &kIm2col, &kWgrad,          &kNarrow, &kPlanar,   &kPlanarWgrad,
     &kPicked, &kTurned, &kPointwiseWgrad, &kMma,    &kSplitMma, &kFma,
     &kWindow, &kFft,    &kDepthwise,      &kBanded, &kBiasSum,  &kDirect};
 inline constexpr std::array kRewrites = {
-    &kMatmul,  &kPatch,     &kSwapped,    &kToNhwc,   &kFolded,   &kUnrolled,      &kSplit,
-    &kUnfused, &kUpsampled, &kSourcePass, &kGathered, &kNormPass, &kStatisticsPass};
+    &kMatmul,   &kPatch,    &kSwapped,        &kToNhwc,         &kFolded,
+    &kUnrolled, &kSplit,    &kUnfused,        &kUpsampled,      &kSourcePass,
+    &kGathered, &kNormPass, &kStatisticsPass, &kDerivativePass, &kNormBackwardPass};
 
 // To the caller, both are algorithms.
 inline constexpr auto kAlgorithms = [] {

@@ -95,6 +95,8 @@ std::string parts_refusal(const Fuses& fuses, const Request& request) {
       request.shape.resamples() || (request.second && request.second->shape.resamples());
   if (resamples && !fuses.resampling) return "needs zero padding, and no upsampling";
   if (request.channel_norm && !fuses.channel_norm) return "has no channel norm";
+  if (request.derivative && !fuses.derivative) return "applies no derivative";
+  if (request.norm_backward && !fuses.norm_backward) return "takes no norm's backward";
   return request.statistics && !fuses.statistics ? "gathers no statistics" : "";
 }
 

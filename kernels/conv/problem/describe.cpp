@@ -71,6 +71,14 @@ std::string describe(const Statistics& statistics) {
                      statistics.norm_groups, statistics.affine ? " affine" : "");
 }
 
+std::string describe(const Derivative& derivative) {
+  return fmt::format(" derivative=({}{}{} {} norm_groups={}{}{})", to_string(derivative.activation),
+                     derivative.from_result ? " from_result" : "", derivative.a_and_b ? " a b" : "",
+                     to_string(derivative.per), derivative.norm_groups,
+                     derivative.affine ? " affine" : "",
+                     derivative.bias_gradient ? " bias_gradient" : "");
+}
+
 }  // namespace
 
 std::string describe(const Problem& problem) {
@@ -88,6 +96,9 @@ std::string describe(const Problem& problem) {
   if (problem.prologue) text += describe(*problem.prologue);
   if (problem.channel_norm) text += describe(*problem.channel_norm);
   if (problem.statistics) text += describe(*problem.statistics);
+  if (problem.derivative) text += describe(*problem.derivative);
+  if (problem.norm_backward)
+    text += fmt::format(" norm_backward=({})", to_string(problem.norm_backward->per));
   return text;
 }
 

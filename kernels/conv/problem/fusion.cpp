@@ -17,17 +17,36 @@ void check_channel_norm(const ChannelNorm& norm) {
   check_activation(norm.activation, {}, "channel_norm.");
 }
 
-void check_statistics(const Statistics& statistics, const Tensor& output) {
-  check_enum(statistics.per, Per::kImageAndChannel, {"statistics.", "per"});
-  const std::int64_t groups = statistics.norm_groups;
+// Of Statistics, or a Derivative.
+template <class Part>
+void check_norm(const Part& part, bool has_mean, const Tensor& output, std::string_view prefix) {
+  check_enum(part.per, Per::kImageAndChannel, {prefix, "per"});
+  const std::int64_t groups = part.norm_groups;
   if (groups < 0 || (groups > 0 && output.shape[1] % groups != 0)) {
-    refuse({"statistics.", "norm_groups"}, " is {}, but must be 0 or divide the {} output channels",
+    refuse({prefix, "norm_groups"}, " is {}, but must be 0 or divide the {} output channels",
            groups, output.shape[1]);
   }
-  if (statistics.affine && groups == 0)
-    refuse({"statistics.", "affine"}, " is set, but with no norm_groups there is no norm");
-  if (statistics.per == Per::kChannel && output.shape[0] == 0)
-    refuse({"statistics.", "per"}, " is channel, but an empty batch has no mean");
+  if (part.affine && groups == 0)
+    refuse({prefix, "affine"}, " is set, but with no norm_groups there is no norm");
+  if (has_mean && part.per == Per::kChannel && output.shape[0] == 0)
+    refuse({prefix, "per"}, " is channel, but an empty batch has no mean");
+}
+
+void complete_derivative(std::optional<Derivative>& derivative, const Tensor& output) {
+  constexpr std::string_view kPrefix = "derivative.";
+  const Activation activation = derivative->activation;
+  if (activation == Activation::kExpression)
+    refuse({kPrefix, "activation"}, " may not be an expression");
+  check_activation(activation, {}, kPrefix);
+  check_norm(*derivative, derivative->norm_groups > 0, output, kPrefix);
+  if (derivative->from_result && activation >= Activation::kGelu) {
+    refuse({kPrefix, "from_result"}, " is set, but the result of {} doesn't give its derivative",
+           to_string(activation));
+  }
+  if (activation == Activation::kIdentity) derivative->from_result = derivative->a_and_b = false;
+  if (derivative->from_result) derivative->a_and_b = false;
+  if (!derivative->a_and_b && derivative->norm_groups == 0) derivative->per = Per::kChannel;
+  if (*derivative == Derivative{}) derivative.reset();
 }
 
 }  // namespace
@@ -52,14 +71,23 @@ void check_passes_of_fusions(const Problem& problem) {
   refuse_if(problem.prologue && problem.pass == Pass::kBackwardBias, "prologue");
   refuse_if(problem.channel_norm && sums_pixels, "channel_norm");
   refuse_if(problem.statistics && sums_pixels, "statistics");
+  refuse_if(problem.derivative && sums_pixels, "derivative");
+  refuse_if(problem.norm_backward && problem.pass == Pass::kBackwardBias, "norm_backward");
+  if (problem.second && (problem.derivative || problem.norm_backward))
+    refuse({"", "second"}, " is set, but a pair takes neither a derivative nor a norm's backward");
+  if (problem.derivative && (problem.channel_norm || problem.statistics))
+    refuse({"", "derivative"}, " is set, which rules out a channel norm and statistics");
 }
 
 void complete_fusions(Problem& problem) {
   if (problem.prologue) complete_prologue(problem.prologue);
   if (problem.channel_norm) check_channel_norm(*problem.channel_norm);
-  if (!problem.statistics) return;
+  if (problem.norm_backward)
+    check_enum(problem.norm_backward->per, Per::kImageAndChannel, {"norm_backward.", "per"});
   const Tensor& last = problem.second ? problem.second->y : problem.y;
-  check_statistics(*problem.statistics, problem.pass == Pass::kBackwardData ? problem.x : last);
+  const Tensor& output = problem.pass == Pass::kBackwardData ? problem.x : last;
+  if (problem.statistics) check_norm(*problem.statistics, true, output, "statistics.");
+  if (problem.derivative) complete_derivative(problem.derivative, output);
 }
 
 }  // namespace kiln::conv

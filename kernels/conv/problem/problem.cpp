@@ -330,6 +330,8 @@ Problem validated(Problem problem) {
     check_no_overlap(second->y, {"second.", "y"});
     complete_epilogue(second->epilogue, second->y, "second.");
   }
+  if (problem.norm_backward)
+    check_no_overlap(problem.pass == Pass::kForward ? problem.x : problem.y, {"", "raw_gradient"});
   complete_fusions(problem);
   return problem;
 }

@@ -110,29 +110,71 @@ void assign_operands(Request& request, const Problem& problem) {
   if (epilogue.scale) request.scale = operand(kScale, "scale", vector(request.out.view.shape[1]));
 }
 
+std::optional<Operand> operand_if(bool wanted, OperandId id, std::string_view name,
+                                  const Tensor& tensor, Role role = Role::kInput) {
+  return wanted ? std::optional(operand(id, name, tensor, role)) : std::nullopt;
+}
+
+Tensor reals_for(const Request& request, const Tensor& tensor, Per per) {
+  const std::int64_t channels = tensor.shape[1];
+  if (per == Per::kChannel) return {request.real_type(), {channels}, {1}};
+  return {request.real_type(), {tensor.shape[0], channels}, {channels, 1}};
+}
+
+DerivativePart part_of(const Derivative& derivative, const Request& request, const Tensor& output) {
+  const device::DerivativeConfig config{
+      .activation = static_cast<device::Activation>(derivative.activation),
+      .from_result = derivative.from_result,
+      .a_and_b = derivative.a_and_b,
+      .per_image = derivative.per == Per::kImageAndChannel,
+      .norm_groups = static_cast<int>(derivative.norm_groups),
+      .affine = derivative.affine,
+      .bias_gradient = derivative.bias_gradient};
+  const Tensor reals = reals_for(request, output, derivative.per);
+  const Tensor totals = reals_for(request, output, Per::kChannel);
+  const bool norm = config.has_norm();
+  return {config,
+          operand_if(config.reads_raw(), kRaw, "raw", output),
+          operand_if(config.from_result, kActivated, "activated", output),
+          operand_if(config.a_and_b, kRawA, "raw_a", reals),
+          operand_if(config.a_and_b, kRawB, "raw_b", reals),
+          operand_if(norm, kMean, "mean", reals),
+          operand_if(norm, kVariance, "variance", reals),
+          operand_if(config.affine, kNormWeight, "norm_weight",
+                     {request.vector_type, totals.shape, {1}}),
+          operand_if(norm, kNormWeightGradient, "norm_weight_gradient", totals, Role::kOutput),
+          operand_if(norm, kNormBiasGradient, "norm_bias_gradient", totals, Role::kOutput),
+          operand_if(norm, kNextP, "next_p", reals, Role::kOutput),
+          operand_if(norm, kNextQ, "next_q", reals, Role::kOutput),
+          operand_if(norm, kNextR, "next_r", reals, Role::kOutput),
+          operand_if(config.bias_gradient, kBiasGradient, "bias_gradient", totals, Role::kOutput)};
+}
+
+NormBackwardPart part_of(const NormBackward& norm, const Request& request, const Tensor& gradient) {
+  const Tensor reals = reals_for(request, gradient, norm.per);
+  return {{.per_image = norm.per == Per::kImageAndChannel},
+          operand(kSourceRaw, "source_raw", gradient),
+          operand(kSourceMean, "source_mean", reals),
+          operand(kSourceP, "source_p", reals),
+          operand(kSourceQ, "source_q", reals),
+          operand(kSourceR, "source_r", reals),
+          operand(kRawGradient, "raw_gradient", gradient, Role::kOutput)};
+}
+
 void assign_fusions(Request& request, const Problem& problem) {
   const Tensor& source = problem.pass == Pass::kBackwardData ? problem.y : problem.x;
   const Tensor& output = problem.pass == Pass::kBackwardData ? problem.x : problem.y;
-  const auto vector = [&](bool wanted, OperandId id, std::string_view name, const Tensor& tensor,
-                          Role role = Role::kInput) {
-    return wanted ? std::optional(operand(id, name, tensor, role)) : std::nullopt;
-  };
-  const auto reals_for = [&](const Tensor& tensor, Per per) {
-    const std::int64_t channels = tensor.shape[1];
-    if (per == Per::kChannel) return Tensor{request.real_type(), {channels}, {1}};
-    return Tensor{request.real_type(), {tensor.shape[0], channels}, {channels, 1}};
-  };
   const Tensor weights{request.vector_type, {output.shape[1]}, {1}};
 
   if (const auto& prologue = problem.prologue) {
-    const Tensor reals = reals_for(source, prologue->per);
+    const Tensor reals = reals_for(request, source, prologue->per);
     request.prologue = {{.a = prologue->a,
                          .b = prologue->b,
                          .per_image = prologue->per == Per::kImageAndChannel,
                          .activation = static_cast<device::Activation>(prologue->activation)},
                         prologue->expression,
-                        vector(prologue->a, kPrologueA, "a", reals),
-                        vector(prologue->b, kPrologueB, "b", reals)};
+                        operand_if(prologue->a, kPrologueA, "a", reals),
+                        operand_if(prologue->b, kPrologueB, "b", reals)};
   }
   if (const auto& norm = problem.channel_norm) {
     request.channel_norm = {
@@ -141,22 +183,27 @@ void assign_fusions(Request& request, const Problem& problem) {
          .bias = norm->bias,
          .activation = static_cast<device::Activation>(norm->activation),
          .in_place = norm->in_place},
-        vector(norm->weight, kChannelNormWeight, "channel_norm_weight", weights),
-        vector(norm->bias, kChannelNormBias, "channel_norm_bias", weights),
-        vector(!norm->in_place, kNormalized, "normalized", output, Role::kOutput)};
+        operand_if(norm->weight, kChannelNormWeight, "channel_norm_weight", weights),
+        operand_if(norm->bias, kChannelNormBias, "channel_norm_bias", weights),
+        operand_if(!norm->in_place, kNormalized, "normalized", output, Role::kOutput)};
   }
   if (const auto& statistics = problem.statistics) {
-    const Tensor reals = reals_for(output, statistics->per);
+    const Tensor reals = reals_for(request, output, statistics->per);
     const bool normalizes = statistics->norm_groups > 0;
     request.statistics = {{.per_image = statistics->per == Per::kImageAndChannel,
                            .norm_groups = static_cast<int>(statistics->norm_groups),
                            .affine = statistics->affine},
                           operand(kMean, "mean", reals, Role::kOutput),
                           operand(kVariance, "variance", reals, Role::kOutput),
-                          vector(statistics->affine, kNormWeight, "norm_weight", weights),
-                          vector(statistics->affine, kNormBias, "norm_bias", weights),
-                          vector(normalizes, kNextA, "next_a", reals, Role::kOutput),
-                          vector(normalizes, kNextB, "next_b", reals, Role::kOutput)};
+                          operand_if(statistics->affine, kNormWeight, "norm_weight", weights),
+                          operand_if(statistics->affine, kNormBias, "norm_bias", weights),
+                          operand_if(normalizes, kNextA, "next_a", reals, Role::kOutput),
+                          operand_if(normalizes, kNextB, "next_b", reals, Role::kOutput)};
+  }
+  if (problem.derivative) request.derivative = part_of(*problem.derivative, request, output);
+  if (problem.norm_backward) {
+    request.norm_backward = part_of(*problem.norm_backward, request,
+                                    problem.pass == Pass::kForward ? problem.x : problem.y);
   }
 }
 
@@ -225,6 +272,12 @@ std::vector<Operand> Request::inputs() const {
   if (second) add_given(all, {&second->w, &second->z, &second->bias, &second->scale});
   if (channel_norm) add_given(all, {&channel_norm->weight, &channel_norm->bias});
   if (statistics) add_given(all, {&statistics->weight, &statistics->bias});
+  if (const auto& part = derivative) {
+    add_given(all, {&part->raw, &part->activated, &part->a, &part->b, &part->mean, &part->variance,
+                    &part->weight});
+  }
+  if (const auto& part = norm_backward)
+    all.insert(all.end(), {part->raw, part->mean, part->p, part->q, part->r});
   return all;
 }
 
@@ -235,6 +288,11 @@ std::vector<Operand> Request::outputs() const {
     all.insert(all.end(), {statistics->mean, statistics->variance});
     add_given(all, {&statistics->next_a, &statistics->next_b});
   }
+  if (const auto& part = derivative) {
+    add_given(all, {&part->norm_weight_gradient, &part->norm_bias_gradient, &part->p, &part->q,
+                    &part->r, &part->bias_gradient});
+  }
+  if (norm_backward) all.push_back(norm_backward->raw_gradient);
   return all;
 }
 
@@ -277,6 +335,7 @@ double Request::bytes_moved() const {
   double bytes = second ? second->bytes_moved() - bytes_of(*second->x) : bytes_of(out);
   for (const auto* input : {&w, &y, &z}) bytes += *input ? bytes_of(**input) : 0;
   if (channel_norm && channel_norm->normalized) bytes += bytes_of(out);
+  if (derivative) bytes += derivative->config.tensors() * bytes_of(out);
   if (!x) return bytes;
   double read = bytes_of(*x);
   for (const device::Axis& axis : shape.axes)

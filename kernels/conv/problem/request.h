@@ -50,6 +50,18 @@ struct StatisticsPart {
   std::optional<Operand> weight, bias, next_a, next_b;
 };
 
+struct DerivativePart {
+  device::DerivativeConfig config;
+  std::optional<Operand> raw, activated, a, b, mean, variance, weight;
+  std::optional<Operand> norm_weight_gradient, norm_bias_gradient, p, q, r, bias_gradient;
+};
+
+struct NormBackwardPart {
+  device::NormBackwardConfig config;
+  Operand raw, mean, p, q, r;
+  Operand raw_gradient;
+};
+
 // A convolution or a pair, and all else that an algorithm's choices may depend on.
 struct Request {
   device::Shape shape;
@@ -68,6 +80,8 @@ struct Request {
   std::optional<ProloguePart> prologue;
   std::optional<ChannelNormPart> channel_norm;  // of `out`, as the statistics are
   std::optional<StatisticsPart> statistics;
+  std::optional<DerivativePart> derivative;
+  std::optional<NormBackwardPart> norm_backward;
   // A rewrite has already decided against a pass of its own for the prologue or the resampling.
   bool keeps_source = false;
 
@@ -92,6 +106,15 @@ struct Request {
   }
   [[nodiscard]] bool is_fprop() const {
     return shape.pass == device::Pass::kForward || shape.pass == device::Pass::kBackwardData;
+  }
+
+  // Whether statistics or a derivative add up the output's pixels, and each image's apart.
+  [[nodiscard]] bool sums_pixels() const {
+    return statistics || (derivative && derivative->config.sums());
+  }
+  [[nodiscard]] bool sums_each_image() const {
+    return statistics ? statistics->config.per_image
+                      : sums_pixels() && derivative->config.per_image;
   }
 
   // What has to come from or go to device memory.

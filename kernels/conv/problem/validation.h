@@ -30,7 +30,7 @@ void check_enum(Enum value, Enum last, Field field) {
 
 void check_activation(Activation activation, const std::string& expression,
                       std::string_view prefix);
-// Whether the pass takes the problem's prologue, channel norm and statistics.
+// Whether the pass takes the problem's parts, and whether they go together.
 void check_passes_of_fusions(const Problem& problem);
 // For a problem whose tensors are complete.
 void complete_fusions(Problem& problem);

@@ -58,6 +58,35 @@ struct StatisticsConfig {
   KILN_FIELDS(per_image, norm_groups, affine);
 };
 
+struct DerivativeConfig {
+  Activation activation = Activation::kIdentity;
+  bool from_result = false;
+  bool a_and_b = false;
+  bool per_image = false;
+  int norm_groups = 0;
+  bool affine = false;
+  bool bias_gradient = false;
+  KILN_FIELDS(activation, from_result, a_and_b, per_image, norm_groups, affine, bias_gradient);
+
+  [[nodiscard]] KILN_CONSTEXPR bool multiplies() const {
+    return activation != Activation::kIdentity;
+  }
+  [[nodiscard]] KILN_CONSTEXPR bool has_norm() const { return norm_groups > 0; }
+  [[nodiscard]] KILN_CONSTEXPR bool sums() const { return has_norm() || bias_gradient; }
+  [[nodiscard]] KILN_CONSTEXPR bool reads_raw() const {
+    return has_norm() || (multiplies() && !from_result);
+  }
+  // Those that it reads beside the output.
+  [[nodiscard]] KILN_CONSTEXPR int tensors() const {
+    return (reads_raw() ? 1 : 0) + (from_result ? 1 : 0);
+  }
+};
+
+struct NormBackwardConfig {
+  bool per_image = false;
+  KILN_FIELDS(per_image);
+};
+
 // A Layer has each of these members only if its request has that part.
 template <class Layer>
 constexpr bool kHasPrologue = requires { Layer::kPrologue; };
@@ -65,5 +94,7 @@ template <class Layer>
 constexpr bool kHasChannelNorm = requires { Layer::kChannelNorm; };
 template <class Layer>
 constexpr bool kHasStatistics = requires { Layer::kStatistics; };
+template <class Layer>
+constexpr bool kHasDerivative = requires { Layer::kDerivative; };
 
 }  // namespace kiln::device

@@ -13,6 +13,7 @@ struct Scalars {
   double prologue_coefficient = 0;
   double norm_coefficient = 0;
   double epsilon = 0;
+  double derivative_coefficient = 0;
 };
 
 // A kernel with more to say puts this first in its own params.
@@ -30,8 +31,13 @@ struct Params {
   void* normalized = nullptr;  // the channel norm's; `out` if it is in place
   void* norm_weight = nullptr;
   void* norm_bias = nullptr;
-  // Statistics leave a kernel as Moments, in [slots][channels]. If they are for each image, an
-  // image has `slots` of its own.
+  void* raw = nullptr;  // the derivative's
+  void* activated = nullptr;
+  void* raw_a = nullptr;
+  void* raw_b = nullptr;
+  void* raw_mean = nullptr;
+  // Statistics leave a kernel as Moments, and a derivative's sums as GradientSums, in
+  // [slots][channels]. If they are for each image, an image has `slots` of its own.
   void* moments = nullptr;
   i64 slots = 0;
   Extents extents;

@@ -64,6 +64,34 @@ struct Share {
       }
     }
   }
+
+  // Merges each channel's parts in a tree over the block's rows of threads, and writes the result
+  // to the slice's slot. Every thread must call it.
+  template <class Part, int kOwn, class Merge>
+  KILN_INLINE void leave_in_slot(const Params& params, Part (&own)[kOwn], Merge merge) const {
+    constexpr int kThreads = kMapping.threads();
+    constexpr int kRowPitch = kMapping.along_channels ? kMapping.width : 1;
+    __shared__ Vector<char, sizeof(Part)> room[kOwn][kThreads];
+    const auto parts = reinterpret_cast<Part(*)[kThreads]>(room);
+#pragma unroll 1
+    for (int live = kMapping.height; live > 1; live = ceil_div(live, 2)) {
+      const int half = ceil_div(live, 2);
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        if (row >= half && row < live) parts[i][threadIdx.x] = own[i];
+      }
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        if (row + half < live) own[i] = merge(own[i], parts[i][threadIdx.x + half * kRowPitch]);
+      }
+    }
+    if (row != 0 || channel >= kChannels) return;
+    const i64 slot = i64{image} * params.slices + slice;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      static_cast<Part*>(params.moments)[slot * kChannels + channel + i] = own[i];
+  }
 };
 
 }  // namespace kiln::device::elementwise

@@ -157,7 +157,7 @@ class TmaGemm {
         continue;
       }
       const auto destination = operands_.destination(tile, last_shape_);
-      if constexpr (kHasStatistics<typename Layer::Last>) store.use(slot(tile));
+      if constexpr (sums_pixels<typename Layer::Last>()) store.use(slot(tile));
       if constexpr (!kIsPair<Layer>) store.begin_tile(destination);
 
       // Taking turns puts one consumer's epilogue behind the other's MMAs. It also keeps a
@@ -202,15 +202,16 @@ class TmaGemm {
   KILN_INLINE Slot slot(const Tile& tile) const {
     const TileCounts counts = operands_.counts();
     return Slot(last_params_.common.slots,
-                Layer::Last::kStatistics.per_image ? last_shape_.extents.batch : 1, counts.columns,
-                tile.column, counts.layers * kTiling.split,
+                sums_each_image<typename Layer::Last>() ? last_shape_.extents.batch : 1,
+                counts.columns, tile.column, counts.layers * kTiling.split,
                 tile.layer * kTiling.split + schedule_.rank() % kTiling.split);
   }
 
   template <class Issued>
   KILN_INLINE void multiply(Sums& acc, const Tile& tile, int consumer, Issued issued) {
     // The first wgmma ignores their values, but ptxas would keep them all through the epilogue.
-    if constexpr (kHasStatistics<typename Layer::Last> || kHasChannelNorm<Layer>) {
+    if constexpr (kHasStatistics<typename Layer::Last> || kHasChannelNorm<Layer> ||
+                  kHasDerivative<Layer>) {
       clear(acc);
       pin(acc);
     } else {

@@ -6,10 +6,26 @@
 
 namespace kiln::device::hopper {
 
+// As the Request's functions of these names.
+template <class Layer>
+KILN_CONSTEXPR bool sums_pixels() {
+  if constexpr (kHasDerivative<Layer>) return Layer::kDerivative.sums();
+  return kHasStatistics<Layer>;
+}
+template <class Layer>
+KILN_CONSTEXPR bool sums_each_image() {
+  if constexpr (kHasDerivative<Layer>) {
+    return Layer::kDerivative.per_image;
+  } else {
+    return Layer::kStatistics.per_image;
+  }
+}
+
 // Where a tile's Moments go. Tiles that share a slot belong to one consumer, which merges them in
 // the order of its schedule. So slots are few, and need neither atomics nor clearing.
 struct Slot {
   u32 index = 0;
+  int image = 0;  // if each has its own slots
   bool exists = false;
   bool is_fresh = false;  // no earlier tile has written it
 
@@ -19,6 +35,7 @@ struct Slot {
     const u32 tiles = columns / images, period = slots / parts;
     index = column / tiles * slots + part * period + column % tiles % period;
     exists = column < columns;
+    image = exists ? column / tiles : 0;
     is_fresh = column % tiles < period;
   }
 };

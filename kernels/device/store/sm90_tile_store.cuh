@@ -3,6 +3,7 @@
 #include "device/core/sm90_barrier.cuh"
 #include "device/mma/sm90_wgmma.cuh"
 #include "device/store/epilogue.cuh"
+#include "device/store/sm90_tile_derivative.cuh"
 #include "device/store/sm90_tile_moments.cuh"
 #include "device/store/sm90_tile_norm.cuh"
 
@@ -18,8 +19,8 @@ struct RowBlock {
 // One consumer's way from accumulators to global memory. A thread holds a few channels of many
 // pixels, and memory wants the opposite, so the tile is transposed in shared memory a piece at a
 // time. Pieces alternate between two buffers, which takes one barrier for each. A residual
-// comes in by the same way, through as many buffers as there is room for. A channel norm has a
-// buffer for each block, and stages the whole tile.
+// comes in by the same way, through as many buffers as there is room for. A channel norm or a
+// derivative has a buffer for each block, and stages the whole tile.
 //
 // A Destination has `RowBlock block(int)` and `Location column(int)`, both counted within the tile.
 // Ordinary stores let it put each column anywhere, or nowhere. Both functions are inlined dozens of
@@ -43,7 +44,8 @@ class TileStore {
   using AccTile = Accumulators<kBlocks, kColumns>;
   static_assert(kVector == 1 || kVector == 4 || kVector == 8);
   static_assert(kPiece % 16 == 0);
-  static_assert(kVector == 8 || !(kHasStatistics<Layer> || kHasChannelNorm<Layer>));
+  static_assert(kVector == 8 ||
+                !(kHasStatistics<Layer> || kHasChannelNorm<Layer> || kHasDerivative<Layer>));
 
  public:
   KILN_INLINE TileStore(const device::Params& params, const Shape& shape, int consumer, int rank)
@@ -54,7 +56,7 @@ class TileStore {
         consumer_(consumer),
         first_column_(kTiling.split > 1 ? rank * kColumns : 0) {}
 
-  // For the statistics of the tiles from now on.
+  // For the statistics or the sums of the tiles from now on.
   KILN_INLINE void use(const Slot& slot) { slot_ = slot; }
 
   // Starts the loads that the epilogue needs, so that the main loop hides them.
@@ -71,6 +73,11 @@ class TileStore {
         terms_[block][half] = epilogue_.terms(
             smaller(rows.channel + accumulator_row(thread(), half), rows.channels - 1));
       }
+    }
+    if constexpr (kHasDerivative<Layer>) {
+#pragma unroll 1
+      for (int i = thread(); i < kBlocks * kColumns; i += kWarpgroup)
+        TileDerivative<Layer>::prefetch(params_, locate(to, i % kBlocks, 0, i / kBlocks));
     }
   }
 
@@ -89,6 +96,8 @@ class TileStore {
     }
     if constexpr (kHasChannelNorm<Layer>) {
       store_normalized(acc, to);
+    } else if constexpr (kHasDerivative<Layer>) {
+      store_through_derivative(acc, to);
     } else {
       store_pieces(acc, to);
     }
@@ -174,6 +183,27 @@ class TileStore {
     sync_named(barrier, kThreads);
     norm.store(staging(-first_block()), [&](int column) { return locate(to, column); });
     sync_named(barrier, kThreads);
+  }
+
+  template <class Destination>
+  KILN_INLINE void store_through_derivative(const AccTile& acc, const Destination& to) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) stage(staging(block), acc[block], 0);
+    sync();
+    const TileDerivative<Layer> derivative(params_, slot_, thread());
+    const auto first_channel = [&](int block) { return to.block(first_block() + block).channel; };
+#pragma unroll 1
+    for (int block = 0; block < kBlocks; ++block) {
+      derivative.store(staging(block), first_channel(block),
+                       [&](int column) { return locate(to, block, thread() % 8 * 8, column); });
+    }
+    sync();
+    if constexpr (Layer::kDerivative.sums()) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block)
+        derivative.add_to_slot(staging(block), first_channel(block));
+      sync();
+    }
   }
 
   KILN_INLINE void stage(char* piece, const float (&acc)[kColumns / 2], int first) const {

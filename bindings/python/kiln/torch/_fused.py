@@ -137,6 +137,7 @@ class Layer(Generic[T]):
     epsilon: float = 1e-5
     channels_last: bool = True  # the layout of the results, and the one that inputs are read in
     filter_gradient: bool = False  # `weight` is then the output's gradient
+    wide: bool = False  # a filter gradient of 16-bit tensors is f32
 
     def results(self) -> list[str]:
         """The names of the operator's results, in order."""
@@ -229,15 +230,16 @@ def _new_results(
     order = [0, *range(2, len(shape)), 1] if layer.channels_last else list(range(len(shape)))
 
     def new(name: str) -> Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)
         if name in ("y", "normalized"):
-            return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+            dtype = wide if layer.wide else x.dtype
+            return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
         if name == "raw_gradient":
             like = layer.weight if layer.filter_gradient else x
             return torch.empty_permuted(like.shape, order, dtype=x.dtype, device=x.device)
         per_image = layer.statistics and layer.statistics.per == "image"
         if layer.derivative and layer.derivative.mean is not None:
             per_image = name.startswith("next") and layer.derivative.mean.dim() == 2
-        wide = torch.promote_types(x.dtype, torch.float32)
         return x.new_empty(shape[:2] if per_image else shape[1:2], dtype=wide)
 
     return [new(name) for name in layer.results()]

@@ -222,12 +222,13 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-extern const Algorithm kHalo{.name = "halo",
-                             .serves = Serves::kBoth,
-                             .uses_tensor_cores = true,
-                             .promotes = true,
-                             .fuses = {.prologue = true, .channel_norm = true, .statistics = true},
-                             .refusal = refusal,
-                             .variants = variants};
+extern const Algorithm kHalo{
+    .name = "halo",
+    .serves = Serves::kBoth,
+    .uses_tensor_cores = true,
+    .promotes = true,
+    .fuses = {.prologue = true, .channel_norm = true, .statistics = true, .derivative = true},
+    .refusal = refusal,
+    .variants = variants};
 
 }  // namespace kiln::conv

@@ -71,8 +71,8 @@ std::vector<Variant> variants(const Request& request) {
   const i64 phases = count_phases(shape);
   const i64 steps = count_steps(request, chunk_bytes);
   const int grain = request.runtime_shapes ? 64 : 8;
-  const bool by_image = (request.statistics && request.statistics->config.per_image) ||
-                        (request.prologue && request.prologue->config.per_image);
+  const bool by_image =
+      request.sums_each_image() || (request.prologue && request.prologue->config.per_image);
   const i64 run = by_image ? device::im2col::image_positions(shape) : device::positions_of(shape);
   const i64 widest = std::min<i64>(256, round_up<i64>(run, grain));
 
@@ -113,7 +113,7 @@ extern const Algorithm kIm2col{
     .serves = Serves::kBoth,
     .uses_tensor_cores = true,
     .promotes = true,
-    .fuses = {.prologue = true, .channel_norm = true, .statistics = true},
+    .fuses = {.prologue = true, .channel_norm = true, .statistics = true, .derivative = true},
     .refusal = refusal,
     .variants = variants};
 

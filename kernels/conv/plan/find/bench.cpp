@@ -46,7 +46,8 @@ bool normalizes_in_place(const Request& request) {
 
 // Whether more happens to the output after its activation.
 bool hides_activation(const Request& request) {
-  return normalizes_in_place(request) || request.last().epilogue.residual_after_activation;
+  return normalizes_in_place(request) || request.derivative ||
+         request.last().epilogue.residual_after_activation;
 }
 
 // It depends on the output's type and activation alone, so that layers share it.
@@ -93,7 +94,7 @@ double amplitude(const Request& request, OperandId input) {
 // would hide a channel, and so does whatever an expression may divide by.
 std::pair<double, double> range_of(const Request& request, OperandId input) {
   const bool is_factor = input == kPrologueA || input == kChannelNormWeight ||
-                         input == kNormWeight ||
+                         input == kNormWeight || input == kRawA || input == kVariance ||
                          (input == kPrologueB && !request.prologue->expression.empty());
   return is_factor ? std::pair(1.0, 0.5) : std::pair(0.0, amplitude(request, input));
 }
@@ -110,6 +111,8 @@ device::Scalars scalars_for(const Request& request) {
     scalars.prologue_coefficient = coefficient_of(request.prologue->config.activation);
   if (request.channel_norm)
     scalars.norm_coefficient = coefficient_of(request.channel_norm->config.activation);
+  if (request.derivative)
+    scalars.derivative_coefficient = coefficient_of(request.derivative->config.activation);
   return scalars;
 }
 
@@ -132,7 +135,8 @@ Request plainly(Request request) {
 }
 
 void append_pass(Steps& steps, const Rewrite& pass, const Request& request) {
-  for (Step& step : pass.after.steps(plainly(request))) {
+  const OwnLaunches& own = pass.after.steps != nullptr ? pass.after : pass.before;
+  for (Step& step : own.steps(plainly(request))) {
     step.kernel.serves_many_sizes = true;
     steps.push_back(std::move(step));
   }
@@ -143,6 +147,12 @@ Steps pass_steps(const Request& request) {
   Steps steps;
   if (request.channel_norm && !normalizes_in_place(request)) append_pass(steps, kNormPass, request);
   if (request.statistics) append_pass(steps, kStatisticsPass, request);
+  if (request.derivative) {
+    Request sums = request;
+    sums.derivative->config.activation = device::Activation::kIdentity;
+    append_pass(steps, kDerivativePass, sums);
+  }
+  if (request.norm_backward) append_pass(steps, kNormBackwardPass, request);
   return steps;
 }
 
@@ -152,9 +162,17 @@ Steps baseline_steps(const Request& request) {
   Request plain = plainly(hides_activation(request) ? request : without_activation(request));
   plain.channel_norm.reset();
   plain.statistics.reset();
+  plain.derivative.reset();
+  Steps steps;
+  if (request.norm_backward) {
+    append_pass(steps, kNormBackwardPass, request);
+    plain = kNormBackwardPass.parts(plain).front();
+  }
   const bool sums_bias = request.shape.pass == device::Pass::kBackwardBias;
-  Steps steps =
+  Steps sums =
       rank_choices(plain, sums_bias ? kBiasSum.name : kDirect.name).front().build(plain).value();
+  std::ranges::move(sums, std::back_inserter(steps));
+  if (request.derivative) append_pass(steps, kDerivativePass, request);
   if (normalizes_in_place(request)) append_pass(steps, kNormPass, request);
   return steps;
 }

@@ -36,33 +36,10 @@ __global__ void __launch_bounds__(Layer::kConfig.threads())
     count += kVector / kOwn;
   });
 
-  // A tree over the block's rows of threads.
-  constexpr int kRowPitch = kMapping.along_channels ? kMapping.width : 1;
-  __shared__ Vector<Real, 4> room[kOwn][kMapping.threads()];
-  const auto parts = reinterpret_cast<Moments<Real>(*)[kMapping.threads()]>(room);
   Moments<Real> own[kOwn];
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) own[i] = sums[i].moments(count);
-#pragma unroll 1
-  for (int live = kMapping.height; live > 1; live = ceil_div(live, 2)) {
-    const int half = ceil_div(live, 2);
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (share.row >= half && share.row < live) parts[i][threadIdx.x] = own[i];
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (share.row + half < live)
-        own[i] = merged(own[i], parts[i][threadIdx.x + half * kRowPitch]);
-    }
-  }
-  if (share.row != 0 || share.channel >= share.kChannels) return;
-  const i64 slot = i64{share.image} * params.slices + share.slice;
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i)
-    static_cast<Moments<Real>*>(params.moments)[slot * share.kChannels + share.channel + i] =
-        own[i];
+  share.leave_in_slot(params, own, [](const auto& a, const auto& b) { return merged(a, b); });
 }
 
 }  // namespace kiln::device::statistics_pass

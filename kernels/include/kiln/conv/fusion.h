@@ -18,6 +18,13 @@ inline constexpr OperandId kPrologueA = 'p', kPrologueB = 'q';
 inline constexpr OperandId kChannelNormWeight = 'g', kChannelNormBias = 'h', kNormalized = 'n';
 inline constexpr OperandId kMean = 'm', kVariance = 'v';
 inline constexpr OperandId kNormWeight = 'G', kNormBias = 'H', kNextA = 'P', kNextB = 'Q';
+// Of a Derivative.
+inline constexpr OperandId kRaw = 'u', kActivated = 'o', kRawA = 'c', kRawB = 'd';
+inline constexpr OperandId kNormWeightGradient = 'E', kNormBiasGradient = 'F', kBiasGradient = 'D';
+inline constexpr OperandId kNextP = 'I', kNextQ = 'J', kNextR = 'K';
+// Of a NormBackward.
+inline constexpr OperandId kSourceRaw = 'U', kSourceMean = 'M', kRawGradient = 'R';
+inline constexpr OperandId kSourceP = 'i', kSourceQ = 'j', kSourceR = 'k';
 
 enum class Activation : std::uint8_t {
   kIdentity,
@@ -75,6 +82,35 @@ struct Statistics {
   std::int64_t norm_groups = 0;
   bool affine = false;  // that norm reads kNormWeight and kNormBias, which are for each channel
   bool operator==(const Statistics&) const = default;
+};
+
+// The output is the gradient of act(a * raw + b), and is multiplied by the activation's derivative
+// after its rounding. kRaw and kActivated have the output's type, shape and strides.
+struct Derivative {
+  Activation activation = Activation::kIdentity;  // any but kExpression
+  // The activation's result, kActivated, gives the derivative, so a skip may have been added to its
+  // argument. Not for GELU and SiLU.
+  bool from_result = false;
+  bool a_and_b = false;     // reads kRawA and kRawB; otherwise they are 1 and 0
+  Per per = Per::kChannel;  // of those, and of the norm
+  // If not zero, a and b normalised `raw` over this many groups. From the kMean and kVariance that
+  // Statistics gave, it writes kNormWeightGradient and kNormBiasGradient, for each channel, and a
+  // NormBackward's coefficients: kNextP, kNextQ and kNextR.
+  std::int64_t norm_groups = 0;
+  bool affine = false;  // that norm reads kNormWeight
+  // Writes kBiasGradient: each channel's sum of the gradient of `raw`, or with no norm of the
+  // output.
+  bool bias_gradient = false;
+  bool operator==(const Derivative&) const = default;
+};
+
+// Before all else, the incoming gradient g becomes p * g + q * (raw - mean) + r. It is dy, or x in
+// the forward pass, which is a transposed layer's data gradient. The result also goes to
+// kRawGradient, for the layer's other gradient. That and kSourceRaw have g's type, shape and
+// strides.
+struct NormBackward {
+  Per per = Per::kChannel;  // of kSourceMean, kSourceP, kSourceQ and kSourceR
+  bool operator==(const NormBackward&) const = default;
 };
 
 // "identity", "relu", "clipped_relu" and so on; "channel", "image"; "rms", "layer", "l2".

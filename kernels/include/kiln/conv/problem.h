@@ -112,6 +112,9 @@ struct Problem {
   // These two are of the forward pass's or the data gradient's output; in a pair, of the second's.
   std::optional<ChannelNorm> channel_norm;
   std::optional<Statistics> statistics;
+  // These two are not for pairs, and the first excludes the two above.
+  std::optional<Derivative> derivative;
+  std::optional<NormBackward> norm_backward;
   bool operator==(const Problem&) const = default;
 };
 
@@ -124,7 +127,8 @@ struct Scalars {
   std::optional<double> coefficient;
   std::optional<double> prologue_coefficient;
   std::optional<double> norm_coefficient;
-  double epsilon = 1e-5;  // of the channel norm, and of the statistics' norm
+  double epsilon = 1e-5;  // of the channel norm, and of the statistics' or the derivative's norm
+  std::optional<double> derivative_coefficient;
 };
 
 struct OperandInfo {
