@@ -90,7 +90,9 @@ class SecondGemm {
           shared_address(middle) + chunk * kMiddleBlockBytes, chunk > 0);
     };
     if constexpr (kTiling.second_overlaps) {
-      overlap(acc, store, destination, start);
+      AccTile other;
+      start_tile(acc, start);
+      overlap<0>(acc, other, store, destination, start);
     } else {
 #pragma unroll 1
       for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
@@ -105,28 +107,29 @@ class SecondGemm {
   }
 
  private:
-  // Two sets of accumulators take turns. The filter is kept, so no stage needs releasing.
-  template <class Destination, class Start>
-  KILN_INLINE void overlap(AccTile& even, TileStore<Last>& store, Destination destination,
-                           Start start) {
-    const auto start_tile = [&](AccTile& into) {
+  // The filter is kept, so no stage needs releasing.
+  template <class Start>
+  KILN_INLINE void start_tile(AccTile& into, Start start) {
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk, filters_.advance()) {
-        filters_.wait();
-        start(into, filters_.buffer(), chunk);
-      }
-    };
-    AccTile odd;
-    start_tile(even);
-#pragma unroll
-    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
-      const auto to = destination(row_tile);
-      store.begin_tile(to);
-      wgmma_wait<0>();
-      pin(row_tile % 2 == 0 ? even : odd);
-      if (row_tile + 1 < kRowTiles) start_tile(row_tile % 2 == 0 ? odd : even);
-      store(row_tile % 2 == 0 ? even : odd, to);
+    for (int chunk = 0; chunk < kChunks; ++chunk, filters_.advance()) {
+      filters_.wait();
+      start(into, filters_.buffer(), chunk);
     }
+  }
+
+  // Two sets of accumulators take turns. The compiler may decline to unroll a loop, and would then
+  // keep both in local memory.
+  template <int kRowTile, class Destination, class Start>
+  KILN_INLINE void overlap(AccTile& started, AccTile& next, TileStore<Last>& store,
+                           Destination destination, Start start) {
+    const auto to = destination(kRowTile);
+    store.begin_tile(to);
+    wgmma_wait<0>();
+    pin(started);
+    if constexpr (kRowTile + 1 < kRowTiles) start_tile(next, start);
+    store(started, to);
+    if constexpr (kRowTile + 1 < kRowTiles)
+      overlap<kRowTile + 1>(next, started, store, destination, start);
   }
 
   static KILN_INLINE int first_block(int consumer) {
