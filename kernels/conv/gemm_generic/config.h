@@ -28,7 +28,7 @@ struct Config {
   int warp_columns = 32;
   int stages = 3;
   int resident = 1;  // CTAs that the register budget allows on an SM
-  int split = 1;     // CTAs of a cluster that share an fprop's tile, each with a part of its depth
+  int split = 1;     // CTAs of a cluster that share a tile, each with a part of its depth
   Access a;
   Access b;
   bool store_along_rows = false;

@@ -199,7 +199,7 @@ std::optional<Steps> build_pair(const Math& math, const Tile& tile, const Reques
 std::vector<int> splits_for(const Request& request, const Config& config) {
   constexpr int kLeastSteps = 2;
   std::vector<int> all{1};
-  if (!request.is_fprop() || request.runtime_shapes || request.real_type() != DataType::kF32 ||
+  if (request.runtime_shapes || request.real_type() != DataType::kF32 ||
       !sm90_refusal(request).empty())
     return all;
   const i64 phases = count_phases(request.shape);
@@ -295,7 +295,7 @@ std::vector<Variant> variants(const Request& request, const Math& math) {
       const SplitK slices = split_k_for(request, tile, splits_k);
       std::optional<Config> config = configure(slices.request(), math, tile);
       if (!config || splits_k != slices.uses_workspace()) continue;
-      for (const int split : splits_for(request, *config)) {
+      for (const int split : splits_k ? std::vector{1} : splits_for(request, *config)) {
         config->split = split;
         all.push_back({name_of(*config) + (splits_k ? "/split_k" : ""),
                        estimate(request, math, sm_clocks(request, math, *config, slices.count())) +
