@@ -71,7 +71,7 @@ def estimates(passes: list[Pass], options: argparse.Namespace) -> list[tuple[flo
     with tempfile.NamedTemporaryFile(suffix=".csv") as table:
         for first in range(0, len(passes), TABLE_PASSES):
             tables.write_passes(Path(table.name), passes[first : first + TABLE_PASSES])
-            command = [options.bin / "bench_conv_estimates", table.name, options.device]
+            command = [options.bin / "bench_conv_plans", "estimate", table.name, options.device]
             lines += subprocess.check_output(command, text=True).splitlines()
     return [(float(us), kernel) for us, kernel in map(str.split, lines)]
 
@@ -124,13 +124,16 @@ def time(options: argparse.Namespace) -> int:
     table, saved = options.out / "passes.csv", options.out / "results.json"
     tables.write_passes(table, passes)
 
-    peers = Peers([each.workload() for each in passes], options.jobs)
-    results: Json = {"format": 1, "peer": peers.wait()}
+    # The compiler has the idle cores while cuDNN has the GPU.
+    with subprocess.Popen(["nice", options.bin / "bench_conv_plans", "compile", table]):
+        peers = Peers([each.workload() for each in passes], options.jobs)
+        results: Json = {"format": 1, "peer": peers.wait()}
+        theirs = list(peers.times())
     command = [options.bin / "kiln", "bench", table, "--json", "--warmups", "1", "--runs", "3"]
     bench = subprocess.run(command, stdout=subprocess.PIPE)
     results["rows"] = rows = json.loads(bench.stdout)["rows"]
 
-    for each, row, measured in zip(passes, rows, peers.times(), strict=True):
+    for each, row, measured in zip(passes, rows, theirs, strict=True):
         row.update(measured, layout=each.layout)
         if (ratio := report.speedup(row)) is None:
             print(f"{describe(each)}: {row.get('message') or row['peer_message']}", flush=True)
