@@ -186,6 +186,13 @@ TEST(ConvSuite, UnrolledTakesFewPixelsAtShortStrides) {
            "planes, 3, 20, 24, 7x7,   1,      1,      0,   tf32,  channels_last,  wgrad\n");
 }
 
+// A group's last tile runs on into the next group's filter.
+TEST(ConvSuite, Im2colTakesWideGroups) {
+  run_rows("im2col",
+           "name, n, c,   k,   input, filter, stride, pad, groups, passes\n"
+           "wide, 2, 144, 240, 7x9,   3,      2,      1,   3,      fwd_bias_residual+dgrad\n");
+}
+
 // Each group's last box runs on into the next group.
 TEST(ConvSuite, WgradTakesWideGroups) {
   run_rows("wgrad",

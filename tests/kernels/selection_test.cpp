@@ -348,7 +348,15 @@ TEST(Selection, EachKindOfLayerGetsItsOwnAlgorithm) {
   grouped.math = MathMode::kAllowTf32;
   grouped.window.stride = {1};  // at stride 2, the estimates for narrow and mma are close
   EXPECT_EQ(best(grouped, "h100"), "narrow");
-  EXPECT_EQ(best(Layer{.layout = Layout::kChannelsFirst}, "h100"), "planar");
+  Layer first{
+      .x = {64, 128, 40, 64}, .w = {64, 128, 1, 1}, .window = {}, .layout = Layout::kChannelsFirst};
+  EXPECT_EQ(best(first, "h100"), "planar");
+  first.x = {1, 128, 1, 1};
+  first.type = DataType::kF32;
+  EXPECT_EQ(best(first, "h100"), "matvec");
+  EXPECT_EQ(best(Layer{.x = {4, 640, 9, 7}, .w = {96, 640, 3, 3}, .layout = Layout::kChannelsFirst},
+                 "h100"),
+            "to_nhwc");
   Layer planes{
       .pass = Pass::kBackwardFilter, .x = {32, 128, 28, 20}, .layout = Layout::kChannelsFirst};
   EXPECT_EQ(best(planes, "a100"), "planar_wgrad");
@@ -437,9 +445,10 @@ TEST(Selection, OddRowsOfHalvesAreReadInVectors) {
   const Layer odd{.x = {16, 128, 35, 37}, .layout = Layout::kChannelsFirst};
   const Layer even{.x = {16, 128, 35, 40}, .layout = Layout::kChannelsFirst};
   const DeviceInfo h100 = DeviceInfo::named("h100");
-  EXPECT_THAT(rank(odd, h100)[0].name, HasSubstr("ragged"));
+  EXPECT_THAT(rank(odd, h100, {.algorithm = "planar"})[0].name, HasSubstr("ragged"));
   EXPECT_THAT(rank(even, h100, {.runtime_shapes = true})[0].name, HasSubstr("ragged"));
-  EXPECT_THAT(rank(even, h100)[0].name, ::testing::Not(HasSubstr("ragged")));
+  EXPECT_THAT(rank(even, h100, {.algorithm = "planar"})[0].name,
+              ::testing::Not(HasSubstr("ragged")));
 }
 
 TEST(Selection, SmallImagesShareTiles) {

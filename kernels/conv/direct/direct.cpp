@@ -66,6 +66,8 @@ std::vector<Variant> variants(const Request& request) {
   const double threads = 1.0 * std::max<i64>(count_outputs(request.shape), 1) * config.height;
   // Adding up an output's threads takes each of them as long as a few products.
   if (!request.is_fprop()) macs += 4 * threads;
+  // The rate holds while the caches do. Beyond that it has measured up to 50 times worse.
+  if (constexpr double kRealWork = 1e6; macs > kRealWork) macs *= 16;
   const double clocks =
       macs * kClocksPerMac / std::min(kThreadsToFillAnSm * request.device.sm_count, threads);
   const Cost cost(request.device, {KernelKind::kDirect, clocks, request.bytes_moved()});

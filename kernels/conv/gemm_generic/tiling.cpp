@@ -229,7 +229,7 @@ std::optional<Steps> build(const Math& math, const Tile& tile, bool splits_k, in
 
 double sm_clocks(const Request& request, const Math& math, const Config& config, int slices) {
   constexpr double kBytesPerClock = 36, kClocksPerLoad = 14, kStepLatency = 700;
-  constexpr double kExchangeLatency = 900, kExchangedSums = 4;
+  constexpr double kExchangeLatency = 900, kExchangedSums = 4, kWarpsToFillAScheduler = 1.5;
   const DeviceInfo& device = request.device;
   const auto layers = static_cast<double>(count_phases(request.shape) * slices * config.split);
   const double ctas =
@@ -248,8 +248,9 @@ double sm_clocks(const Request& request, const Math& math, const Config& config,
   const double issue = loads_per_thread(config) * kClocksPerLoad * config.threads() / 128;
   const double transfer =
       1.0 * (config.rows + config.columns) * config.depth * config.element_bytes / kBytesPerClock;
-  // A few warps leave some of an SM's four schedulers idle.
-  const double idle = std::max(1.0, 128 / (resident * config.threads()));
+  // A warp that has a scheduler to itself leaves it idle while it waits.
+  const double warps = resident * config.threads() / 128;
+  const double idle = std::max(1.0, kWarpsToFillAScheduler / warps);
   const double step =
       std::max({(mmas + issue) * idle, transfer, kStepLatency / (config.stages - 1) / resident});
   const double sums = 1.0 * config.rows * config.columns;

@@ -135,14 +135,13 @@ std::string refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (std::string why = sm90_refusal(request); !why.empty()) return why;
   if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
-  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
   if (!request.aligned) return "needs tensors aligned to 16 bytes";
   if (shape.extents.batch == 0) return "the batch is empty";
   constexpr i64 kLimit = (i64{1} << 31) - (1 << 16);
   const i64 x_pixels =
       shape.extents.batch * shape.extents.x[0] * shape.extents.x[1] * shape.extents.x[2];
   if (std::max(x_pixels, shape.y_pixels()) > kLimit ||
-      shape.taps() * std::max(shape.c, shape.k) > kLimit) {
+      shape.taps() * shape.groups * std::max(shape.c, shape.k) > kLimit) {
     return "counts pixels, and a filter's taps and channels, in 31 bits";
   }
   if ((request.statistics || stages_whole_tile(request)) && store_vector(request) != 8) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "conv/cost/model.h"
 #include "conv/launch/filter_copy.h"
@@ -43,10 +44,10 @@ void add_axis(TensorMapRecipe& map, i64 size, i64 stride, int box) {
 }
 
 Activations Activations::x(const Shape& shape) {
-  return {"x", shape.c, shape.extents.x, shape.extents.x_strides};
+  return {"x", shape.groups * shape.c, shape.extents.x, shape.extents.x_strides};
 }
 Activations Activations::y(const Shape& shape) {
-  return {"dy", shape.k, shape.extents.y, shape.extents.y_strides};
+  return {"dy", shape.groups * shape.k, shape.extents.y, shape.extents.y_strides};
 }
 
 std::string tma_refusal(const Request& request, const Activations& tensor) {
@@ -85,6 +86,8 @@ TensorMapRecipe planes_map(const Request& request, const Activations& tensor) {
 
 int chunk_bytes(const Request& request) {
   const i64 bytes = i64{request.shape.source_channels()} * request.element_bytes();
+  // A chunk that ran on into the next group would bring its NaNs along.
+  if (request.shape.groups > 1) return static_cast<int>(std::gcd(bytes, kSwizzleBytes));
   // Narrower chunks mean more steps, so they must save a good part of the arithmetic.
   int best = kSwizzleBytes;
   for (const int narrower : {64, 32}) {
@@ -188,6 +191,8 @@ FilterRoute::FilterRoute(const Request& request) {
 }
 
 std::string FilterRoute::refusal(const Request& request) const {
+  if (repacked && request.shape.groups > 1)
+    return "needs a grouped filter that TMA reads as it lies";
   if (workspace > std::size_t{1} << 31) return "the filter is too large to lay out again for TMA";
   if (workspace <= request.workspace_limit) return {};
   return fmt::format(
@@ -201,7 +206,8 @@ Request FilterRoute::prepare(Request request, Steps& steps) const {
 }
 
 TensorMapRecipe FilterRoute::map(const Request& prepared, int chunk_bytes) const {
-  const Shape& shape = prepared.shape;
+  Shape shape = prepared.shape;
+  shape.k *= shape.groups;
   TensorMapRecipe map = transposed ? start_map(prepared, shape.dest_channels(), kSwizzleBytes)
                                    : start_map(prepared, shape.source_channels(), chunk_bytes);
   add_axis(map, shape.taps(), shape.w_strides.spatial[0], 1);

@@ -9,15 +9,16 @@
 namespace kiln::conv {
 
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
-    kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kDirect;
+    kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kMatvec,
+    kDirect;
 extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kUnfused,
     kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass, kDerivativePass,
     kNormBackwardPass;
 
 inline constexpr std::array kKernelAlgorithms = {
-    &kHalo,   &kIm2col, &kWgrad,          &kNarrow, &kPlanar,   &kPlanarWgrad,
-    &kPicked, &kTurned, &kPointwiseWgrad, &kMma,    &kSplitMma, &kFma,
-    &kWindow, &kFft,    &kDepthwise,      &kBanded, &kBiasSum,  &kDirect};
+    &kHalo,      &kIm2col,         &kWgrad,   &kNarrow,   &kPlanar, &kPlanarWgrad, &kPicked,
+    &kTurned,    &kPointwiseWgrad, &kMma,     &kSplitMma, &kFma,    &kWindow,      &kFft,
+    &kDepthwise, &kBanded,         &kBiasSum, &kMatvec,   &kDirect};
 inline constexpr std::array kRewrites = {
     &kMatmul,   &kPatch,    &kSwapped,        &kToNhwc,         &kFolded,
     &kUnrolled, &kSplit,    &kUnfused,        &kUpsampled,      &kSourcePass,

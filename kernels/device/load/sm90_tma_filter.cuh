@@ -22,13 +22,17 @@ struct FilterTile {
   static constexpr int kBytes = kBlocks * kBlockBytes;
 
   static KILN_INLINE void load(u32 to, const TensorMap& map, Barrier full, int row_tile, int tap,
-                               int channel) {
+                               int channel, int group = 0) {
+    // The filter's output channels count on through the groups.
+    constexpr bool kRowsAreOutputs = !Layer::kShape.transposed();
+    const int first_row = kRowsAreOutputs ? group * Layer::kShape.k : 0;
+    channel += kRowsAreOutputs ? 0 : group * Layer::kShape.k;
     constexpr bool kShared = kTiling.multicast == Multicast::kRows;
     constexpr int kOwn = kShared ? kBlocks / 2 : kBlocks;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const int block = kShared ? blockIdx.x % 2 * kOwn + i : i;
-      const int row = (row_tile * kBlocks + block) * kBlockRows;
+      const int row = first_row + (row_tile * kBlocks + block) * kBlockRows;
       load_box<kShared>(to + block * kBlockBytes, map, full, kTransposed ? row : channel, tap,
                         kTransposed ? channel : row);
     }

@@ -110,7 +110,10 @@ double wgmma_clocks(const Request& request, const Config& config, const StageWor
                                     (request.tf32 ? 2 : 1) * work.dy.bytes) +
                         (in_strips ? kPerRow * (x_rows + dy_rows) : 0);
   const double mmas = work.fragments / 4;
-  const double gathers = (config.x.planes % 8 == 0 ? 64.0 : 80.0) / config.element_bytes;
+  // Pixels that lie a whole vector apart have bank conflicts.
+  const bool conflicts = request.shape.axes[0].stride * i64{config.element_bytes} >= kVectorBytes;
+  const double gathers =
+      (config.x.planes % 8 == 0 ? 64.0 : 80.0) / config.element_bytes * (conflicts ? 2 : 1);
   const int held = config.held_elements();
   const double dy_rounds = held > 0 ? config.chunks() * ceil_div(config.columns / 2, held) : 0;
   // With two stages, one must have landed before the copies of the next can start.

@@ -39,6 +39,8 @@ std::string refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (!request.is_fprop()) return "serves the forward pass and the data gradient";
   if (std::string why = hopper::refusal(request); !why.empty()) return why;
+  if (request.shape.groups != 1)
+    return fmt::format("needs one group, not {}", request.shape.groups);
   for (const device::Axis& axis : shape.axes) {
     if (axis.stride != 1) return fmt::format("needs stride 1, not {}", axis.stride);
   }

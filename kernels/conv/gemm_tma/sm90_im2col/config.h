@@ -24,14 +24,16 @@ KILN_CONSTEXPR int image_positions(const Shape& shape) {
   return static_cast<int>(positions_on(shape, 0) * positions_on(shape, 1) * positions_on(shape, 2));
 }
 
+// A layer is one phase of one group.
 KILN_CONSTEXPR hopper::TileCounts count_tiles(const Shape& shape, const Config& config) {
   const hopper::Tiling& tiling = config.tiling;
-  return {
-      ceil_div(shape.dest_channels(), tiling.rows()),
-      config.by_image
-          ? static_cast<int>(shape.extents.batch) * ceil_div(image_positions(shape), tiling.columns)
-          : ceil_div(static_cast<int>(positions_of(shape)), tiling.columns),
-      shape.transposed() ? shape.axes[0].stride * shape.axes[1].stride * shape.axes[2].stride : 1};
+  return {ceil_div(shape.dest_channels(), tiling.rows()),
+          config.by_image ? static_cast<int>(shape.extents.batch) *
+                                ceil_div(image_positions(shape), tiling.columns)
+                          : ceil_div(static_cast<int>(positions_of(shape)), tiling.columns),
+          shape.groups * (shape.transposed()
+                              ? shape.axes[0].stride * shape.axes[1].stride * shape.axes[2].stride
+                              : 1)};
 }
 
 }  // namespace kiln::device::im2col

@@ -35,7 +35,8 @@ class Operands {
     i64 out_pitch = shape.dest_strides().spatial[0], z_pitch = shape.extents.z_strides.spatial[0];
 
     KILN_INLINE RowBlock block(int index) const {
-      return {(tile.row * Filter::kBlocks + index) * kBlockRows, channels, 0};
+      const int first = group(tile) * channels;
+      return {first + (tile.row * Filter::kBlocks + index) * kBlockRows, first + channels, 0};
     }
 
     KILN_INLINE Location column(int index) const {
@@ -89,15 +90,17 @@ class Operands {
                      tap.at[axis] * walks[axis].tap_step;
       }
 
+      const int source = group(tile) * shape_.source_channels() + channel;
       ring_.acquire(Filter::kBytes + kPixelBytes);
       const u32 pixels = ring_.buffer() + Filter::kBytes + share * kConfig.chunk_bytes;
       if constexpr (kConfig.flat_source) {
-        load_box<kShared>(pixels, params_.column_map, ring_.full(), channel, pixel);
+        load_box<kShared>(pixels, params_.column_map, ring_.full(), source, pixel);
       } else {
-        load_im2col<Layer::kShape.rank, kShared>(pixels, params_.column_map, ring_.full(), channel,
+        load_im2col<Layer::kShape.rank, kShared>(pixels, params_.column_map, ring_.full(), source,
                                                  corner, offsets);
       }
-      Filter::load(ring_.buffer(), params_.row_map, ring_.full(), tile.row, filter_tap, channel);
+      Filter::load(ring_.buffer(), params_.row_map, ring_.full(), tile.row, filter_tap, channel,
+                   group(tile));
     }
   }
   KILN_INLINE void drain(int) { ring_.drain(); }
@@ -137,9 +140,12 @@ class Operands {
   KILN_INLINE void skip(const Tile& tile) { ring_.skip(tile.steps.size()); }
 
  private:
-  KILN_INLINE Phases phases(int layer) const {
+  static KILN_INLINE int group(const Tile& tile) {
+    return static_cast<u32>(tile.layer) % Layer::kShape.groups;
+  }
+  KILN_INLINE Phases phases(u32 layer) const {
     constexpr Walks walks = kWalks;
-    return {shape_, walks, layer};
+    return {shape_, walks, static_cast<int>(layer / Layer::kShape.groups)};
   }
   KILN_INLINE Point<int> position(int pixel) const {
     return unflatten(pixel, positions_on(shape_, 0), positions_on(shape_, 1),

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <set>
 
 #include "conv/cost/finalists.h"
@@ -18,18 +20,9 @@ using hopper::Activations;
 using hopper::Tiling;
 using hopper::WindowStream;
 
-// The tensor maps span all the groups.
-Request ungrouped(Request request) {
-  device::Shape& shape = request.shape;
-  shape.c *= shape.groups;
-  shape.k *= std::exchange(shape.groups, 1);
-  return request;
-}
-
-std::string refusal(const Request& grouped) {
-  const device::Shape& shape = grouped.shape;
+std::string refusal(const Request& request) {
+  const device::Shape& shape = request.shape;
   if (shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
-  const Request request = ungrouped(grouped);
   if (std::string why = hopper::refusal(request); !why.empty()) return why;
   if (shape.groups > 1 && (shape.c | shape.k) * request.element_bytes() % kVectorBytes != 0)
     return "TMA needs each group to start on a multiple of 16 bytes";
@@ -43,6 +36,7 @@ std::string pointwise_refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
   if (std::string why = hopper::refusal(request); !why.empty()) return why;
+  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
   if (!is_pointwise(shape)) return "needs a filter of one tap, stride 1 and no padding";
   if (request.runtime_shapes) return "needs sizes that are compiled in";
   if (std::string why = hopper::planes_refusal(request, Activations::x(shape)); !why.empty())
@@ -81,8 +75,7 @@ std::optional<Steps> build(Config config, int waves, const Request& original) {
   const SplitK slices = split_k_for(original, config.tiling, waves);
   const Request request = slices.request();
   if (!fit(config, request, slices.count())) return std::nullopt;
-  const Request whole = ungrouped(request);
-  const WindowStream x = WindowStream::of_source(whole), dy = WindowStream::of_y(whole);
+  const WindowStream x = WindowStream::of_source(request), dy = WindowStream::of_y(request);
   config.flat_x = x.is_flat();
   config.flat_y = dy.is_flat();
   config.channels_first = is_channels_first(request);
@@ -127,7 +120,7 @@ std::set<int> columns_for(int channels) {
 }
 
 std::string split_k_name(int waves) {
-  return waves == 0 ? "" : waves == 1 ? "/split_k" : "/split_k/waves" + std::to_string(waves);
+  return waves == 0 ? "" : waves == 1 ? "/split_k" : fmt::format("/split_k/waves{}", waves);
 }
 
 std::vector<Variant> variants(const Request& request) {
