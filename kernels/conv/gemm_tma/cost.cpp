@@ -83,6 +83,11 @@ double clocks_per_element(const Request& request) {
 
 }  // namespace
 
+double mean_depth(const Request& request, int chunk_bytes) {
+  const double bytes = 1.0 * request.shape.source_channels() * request.element_bytes();
+  return std::ceil(bytes / 32) / std::ceil(bytes / chunk_bytes);
+}
+
 Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   const double l2_rate = rates_of(request.device).l2_bytes_per_clock;
   const auto ctas =

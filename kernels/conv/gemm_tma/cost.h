@@ -10,12 +10,15 @@ struct Work {
   TileCounts tiles;
   double steps = 0;           // of the ring, for a tile's whole reduction
   double share_of_steps = 1;  // that are left when those in the padding are skipped
-  int depth = 4;              // MMAs in each step
+  double depth = 4;           // MMAs in each step
   double row_bytes = 0;       // loaded in each step
   double column_bytes = 0;
   int steps_per_load = 1;  // of the columns
   double scale = 1;        // of the whole count, to break a tie
 };
+
+// Of an fprop, whose last chunk of channels may need fewer MMAs.
+double mean_depth(const Request& request, int chunk_bytes);
 
 Cost estimate(const Request& request, const Tiling& tiling, const Work& work);
 

@@ -37,6 +37,21 @@ struct FilterTile {
                         kTransposed ? channel : row);
     }
   }
+
+  // Starts the MMAs of a step, whose chunks run fastest. A short chunk's zeros are left out.
+  template <OperandLayout kPixels, class AccTile>
+  static KILN_INLINE void multiply(AccTile& acc, u32 blocks, u32 pixels, u32 step,
+                                   bool accumulate) {
+    using In = typename Layer::In;
+    constexpr int kBytesLeft =
+        Layer::kShape.source_channels() * sizeof(In) - (kChunks - 1) * kChunkBytes;
+    constexpr int kDepth = kChunkBytes / 32, kLastDepth = ceil_div(kBytesLeft, 32);
+    if (kLastDepth < kDepth && step % kChunks == kChunks - 1) {
+      wgmma_issue<In, kLayout, kPixels, kLastDepth>(acc, blocks, pixels, accumulate);
+    } else {
+      wgmma_issue<In, kLayout, kPixels, kDepth>(acc, blocks, pixels, accumulate);
+    }
+  }
 };
 
 }  // namespace kiln::device::hopper

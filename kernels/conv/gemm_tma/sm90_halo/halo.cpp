@@ -197,7 +197,7 @@ std::vector<Variant> variants(const Request& request) {
           .tiles = tiles,
           .steps = 1.0 * round_up(patches, arrangement.split) * plane_taps(shape),
           .share_of_steps = config.keeps_filter ? 1 : unskipped,
-          .depth = config.chunk_bytes / 32,
+          .depth = hopper::mean_depth(request, config.chunk_bytes),
           .row_bytes = 1.0 * config.stage_bytes() /
                        (config.keeps_filter ? static_cast<double>(hopper::rounds(
                                                   config.tiling, tiles, request.device))

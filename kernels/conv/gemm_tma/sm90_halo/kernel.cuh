@@ -144,9 +144,10 @@ class Operands {
         const int h = phase[1].offset + tap / phase[0].taps * walks[1].offset_step;
         const bool first = step == 0 && tap == 0;
         filters_.wait();
-        wgmma_issue<typename Layer::In, Filter::kLayout, kPatchLayout, kPixelBytes / 32>(
+        Filter::template multiply<kPatchLayout>(
             acc, filters_.buffer() + first_block * Filter::kBlockBytes,
-            patches_.buffer() + (h * kConfig.patch_width + w) * kPixelBytes, !first);
+            patches_.buffer() + (h * kConfig.patch_width + w) * kPixelBytes,
+            tile.steps.begin + step, !first);
         wgmma_wait<1>();
         if (!first) Filters::release(last_filter);
         if (!first && tap == 0) Patches::release(last_patch);

@@ -92,7 +92,7 @@ std::vector<Variant> variants(const Request& request) {
         continue;
       const hopper::Work work{.tiles = tiles,
                               .steps = static_cast<double>(steps) / static_cast<double>(phases),
-                              .depth = chunk_bytes / 32,
+                              .depth = hopper::mean_depth(request, chunk_bytes),
                               .row_bytes = 1.0 * tiling.rows() * chunk_bytes,
                               .column_bytes = 1.0 * tiling.columns * chunk_bytes};
       finalists.offer(hopper::estimate(request, config.tiling, work), config);

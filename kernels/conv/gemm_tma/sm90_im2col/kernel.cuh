@@ -131,9 +131,9 @@ class Operands {
   template <class AccTile, class Issued>
   KILN_INLINE void multiply(AccTile& acc, const Tile& tile, int first_block, Issued issued) {
     const auto start = [&](u32 stage, int step) {
-      wgmma_issue<typename Layer::In, Filter::kLayout,
-                  OperandLayout::along_rows(kConfig.chunk_bytes), kConfig.chunk_bytes / 32>(
-          acc, stage + first_block * Filter::kBlockBytes, stage + Filter::kBytes, step > 0);
+      Filter::template multiply<OperandLayout::along_rows(kConfig.chunk_bytes)>(
+          acc, stage + first_block * Filter::kBlockBytes, stage + Filter::kBytes,
+          tile.steps.begin + step, step > 0);
     };
     multiply_stages(ring_, tile.steps.size(), start, issued);
   }
