@@ -44,15 +44,20 @@ class _Compilation:
     def fuse(self, graph: fx.Graph) -> None:
         """On the functional ATen graph, before it is frozen or split into forward and backward."""
         convolves = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+        trains = training.has_gradients(graph)
+        if not trains:
+            layouts.decompose(graph, training.KEPT_WHOLE - KEPT_WHOLE)
         if convolves:
             layouts.pin_strides(graph)
-            if training.has_gradients(graph):
-                self.notes += training.move_convolutions(graph)
+            if trains:
+                self.notes += training.rewrite(graph)
             else:
                 self.notes += rewrite(graph, trust.refusal, frozen=self.frozen)
-        layouts.decompose(graph, KEPT_WHOLE)
+        layouts.decompose(graph, KEPT_WHOLE | training.KEPT_WHOLE)
         layouts.settle(graph)
-        if self.frozen:
+        if trains:
+            training.share_copies(graph)
+        elif self.frozen:
             layouts.reorder_filters(graph)
 
     def prepare_lowering(self, graph: fx.Graph) -> None:
@@ -79,7 +84,7 @@ def backend(
     trains = torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in inputs
     )
-    table = inductor.Decompositions([] if trains else sorted(map(str, KEPT_WHOLE)))
+    table = inductor.Decompositions(sorted(map(str, training.KEPT_WHOLE if trains else KEPT_WHOLE)))
     return inductor.compile_fx(model, inputs, config_patches=settings, decompositions=table)
 
 

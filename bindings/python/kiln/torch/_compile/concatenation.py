@@ -66,7 +66,7 @@ class Concatenation:
         if not _is_layer_result(part):
             return False
         layer = Layer.from_arguments(*part.args[0].args[:2])
-        if not layer.channels_last or layer.filter_gradient:
+        if not layer.channels_last or layer.filter_gradient or layer.derivative:
             return False
         # A layer's two outputs share their strides, so neither may have gaps.
         outer = (0, *range(2, len(shape) if self.axis == 1 else self.axis)) if self.axis else ()

@@ -1,7 +1,8 @@
 """Lets layouts change inside a graph, while everything that can see strides finds eager's."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _SEES_STRIDES = {
     aten.view.dtype,
     aten.view_as_complex.default,
 }
+_OF_THE_VALUE = "val", "tensor_meta", "unbacked_bindings", "eager_input_vals"
 _VIEWS = aten.view.default, aten._unsafe_view.default
 
 
@@ -50,7 +52,7 @@ def _order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda axis: -inductor.hint(tensor.stride(axis)))
 
 
-def _reordered(source: fx.Node, order: Sequence[int]) -> fx.Node:
+def reordered(source: fx.Node, order: Sequence[int]) -> fx.Node:
     """`source` itself if it is dense in that order. Inductor ignores a clone's format, but not the
     strides of the fake tensors."""
     value, graph = source.meta["val"], source.graph
@@ -123,7 +125,7 @@ def _update(node: fx.Node) -> None:
         return
     # Only a view that has become impossible changes, since Inductor's patterns look for views.
     if node.target in _VIEWS and not inductor.with_fakes(inductor.can_view, *node.args):
-        node.update_arg(0, _reordered(node.args[0], range(node.args[0].meta["val"].dim())))
+        node.update_arg(0, reordered(node.args[0], range(node.args[0].meta["val"].dim())))
     node.meta["val"] = inductor.with_fakes(node.target, *node.args, **node.kwargs)
 
 
@@ -133,7 +135,7 @@ def _restored(source: fx.Node, old: Tensor) -> fx.Node:
 
     if strides(source.meta["val"]) == strides(old):
         return source
-    source = _reordered(source, _order(old))
+    source = reordered(source, _order(old))
     # The stride of an axis of size 1 shows too: DistributedDataParallel warns of it.
     axes = zip(old.shape, strides(old), strides(source.meta["val"]), strict=True)
     fixed = all(isinstance(number, int) for number in (*old.shape, *old.stride()))
@@ -164,24 +166,45 @@ def reorder_filters(graph: fx.Graph) -> None:
         with graph.inserting_before(node):
             for part in filter(None, (layer, layer.second)):
                 rank = part.weight.meta["val"].dim()  # type: ignore[attr-defined]
-                part.weight = _reordered(part.weight, [0, *range(2, rank), 1])  # type: ignore[attr-defined]
+                part.weight = reordered(part.weight, [0, *range(2, rank), 1])  # type: ignore[attr-defined]
         node.update_arg(0, layer.arguments()[0])
+
+
+@contextlib.contextmanager
+def in_place_of(old: fx.Node) -> Iterator[None]:
+    """New nodes go before `old` and take its tags, which say what a checkpoint recomputes."""
+    mark = old.prev
+    with old.graph.inserting_before(old):
+        yield
+    while (mark := mark.next) is not old:
+        mark.meta |= tags(old)
+
+
+def tags(node: fx.Node) -> dict[str, Any]:
+    return {key: value for key, value in node.meta.items() if key not in _OF_THE_VALUE}
+
+
+def trace(graph: fx.Graph, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # noqa: ANN401
+    """Adds what Inductor would make of a call on nodes, and gives the nodes of its results."""
+    found: list[fx.Node] = []
+    fx.map_arg((args, kwargs), found.append)
+    inputs = list(dict.fromkeys(found))
+
+    def compute(*values: Any) -> Any:  # noqa: ANN401
+        known = dict(zip(inputs, values, strict=True))
+        given, named = fx.map_arg((args, kwargs), known.__getitem__)
+        return function(*given, **named)
+
+    traced = inductor.with_fakes(make_fx(compute, inductor.select_decomp_table()), *inputs)
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    return graph.graph_copy(traced.graph, copies)
 
 
 def decompose(graph: fx.Graph, operators: Collection[Any]) -> None:
     """Those that were kept whole for matching become what Inductor would have made of them."""
     for node in [node for node in graph.nodes if node.target in operators]:
-        inputs = node.all_input_nodes
-
-        def compute(*values: Any, node: fx.Node = node) -> Any:  # noqa: ANN401
-            known = dict(zip(node.all_input_nodes, values, strict=True))
-            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-            return node.target(*args, **kwargs)
-
-        traced = inductor.with_fakes(make_fx(compute, inductor.select_decomp_table()), *inputs)
-        copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        with graph.inserting_before(node):
-            results = graph.graph_copy(traced.graph, copies)
+        with in_place_of(node):
+            results = trace(graph, node.target, *node.args, **node.kwargs)
         if isinstance(results, fx.Node):
             node.replace_all_uses_with(results)
         for item in list(node.users):
