@@ -36,7 +36,7 @@ TEST(ConvArrangements, TilesThatShareASlotAddUpTheirStatistics) {
       "halo,   share_rows,     3, 16,  128, {0}x19, 3, 1, 1, bf16, fwd_bias,,          channel\n"
       "halo,   split,          1, 256, 40,  5x7,    3, 1, 1, f16,  fwd_bias,,          image\n"
       "im2col, share_columns,  2, 16,  128, {0}x45, 1, 1, 0, f16,  fwd_bias,,          image\n"
-      "im2col, pingpong,       3, 24,  16,  {0}x37, 3, 2, 1, f16,  dgrad_bias,,        image\n"
+      "im2col, pingpong,       2, 24,  16,  {0}x401, 3, 2, 1, f16,  dgrad_bias,,        image\n"
       "im2col, fused,          2, 16,  32,  {0}x31, 1, 1, 0, f16,  fwd_bias,,          image,, 136\n");
 }
 

@@ -92,7 +92,7 @@ class TileStore {
         acc[block][i] = (i / 2 % 2 == 0 ? low : high)(acc[block][i]);
     }
     if constexpr (kVector == 8) {
-      if (epilogue_.reads_z()) add_z(acc, to);
+      if (epilogue_.reads_z()) add_z<0>(acc, to);
     }
     if constexpr (kHasChannelNorm<Layer>) {
       store_normalized(acc, to);
@@ -243,26 +243,26 @@ class TileStore {
     }
   }
 
-  // The packed route backwards, so that the result is rounded only once. Each warp reads only the
-  // bytes that its stmatrix will write, so no barrier need follow.
-  template <class Destination>
+  // The packed route backwards, so that the result is rounded only once, from piece kFirst on. Each
+  // warp reads only the bytes that its stmatrix will write, so no barrier need follow. CUDA 12.4
+  // wouldn't unroll a loop that had the fetches in it.
+  template <int kFirst, class Destination>
   KILN_INLINE void add_z(AccTile& acc, const Destination& to) const {
-    if constexpr (!Layer::kEpilogue.residual) {
+    constexpr int kEnd = smaller(kFirst + kZAhead, +kPieces);
+    if constexpr (kFirst > 0 || !Layer::kEpilogue.residual) {
       sync();
-      fetch_z(to, 0);
+      fetch_z(to, kFirst);
     }
+    wait_copies<0>();
+    sync();
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      if (i % kZAhead == 0) {
-        wait_copies<0>();
-        sync();
-      }
+    for (int i = kFirst; i < kEnd; ++i) {
       const int first = i / kBlocks * kPiece;
 #pragma unroll
       for (int column = 0; column < kPiece; column += 16) {
         if (first + column >= kColumns) continue;
         const Vector<u32, 4> pairs =
-            load_matrices<true>(staging(i % kZAhead) + fragment_offset(thread(), column));
+            load_matrices<true>(staging(i - kFirst) + fragment_offset(thread(), column));
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           const int at = (first + column) / 2 + j;
@@ -271,11 +271,8 @@ class TileStore {
           value = epilogue_.add_z(value, widen_half_of<Out>(pairs[j / 2], j % 2));
         }
       }
-      if ((i + 1) % kZAhead == 0 && i + 1 < kPieces) {
-        sync();
-        fetch_z(to, i + 1);
-      }
     }
+    if constexpr (kEnd < kPieces) add_z<kEnd>(acc, to);
   }
 
   // Of as many pieces from `first` on as there are buffers.
