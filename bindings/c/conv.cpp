@@ -45,6 +45,8 @@ conv::Scalars to_scalars(const kiln_conv_scalars* pointer) {
     scalars.prologue_coefficient = *given.prologue_coefficient;
   if (given.norm_coefficient != nullptr) scalars.norm_coefficient = *given.norm_coefficient;
   if (given.epsilon != nullptr) scalars.epsilon = *given.epsilon;
+  if (given.derivative_coefficient != nullptr)
+    scalars.derivative_coefficient = *given.derivative_coefficient;
   return scalars;
 }
 

@@ -34,7 +34,23 @@ constexpr std::array kOperandFields = {KILN_FIELD(kX, x),
                                        KILN_FIELD(kNormWeight, norm_weight),
                                        KILN_FIELD(kNormBias, norm_bias),
                                        KILN_FIELD(kNextA, next_a),
-                                       KILN_FIELD(kNextB, next_b)};
+                                       KILN_FIELD(kNextB, next_b),
+                                       KILN_FIELD(kRaw, raw),
+                                       KILN_FIELD(kActivated, activated),
+                                       KILN_FIELD(kRawA, raw_a),
+                                       KILN_FIELD(kRawB, raw_b),
+                                       KILN_FIELD(kNormWeightGradient, norm_weight_gradient),
+                                       KILN_FIELD(kNormBiasGradient, norm_bias_gradient),
+                                       KILN_FIELD(kBiasGradient, bias_gradient),
+                                       KILN_FIELD(kNextP, next_p),
+                                       KILN_FIELD(kNextQ, next_q),
+                                       KILN_FIELD(kNextR, next_r),
+                                       KILN_FIELD(kSourceRaw, source_raw),
+                                       KILN_FIELD(kSourceMean, source_mean),
+                                       KILN_FIELD(kSourceP, source_p),
+                                       KILN_FIELD(kSourceQ, source_q),
+                                       KILN_FIELD(kSourceR, source_r),
+                                       KILN_FIELD(kRawGradient, raw_gradient)};
 #undef KILN_FIELD
 
 const OperandField& field_of(OperandId id) {
@@ -113,6 +129,22 @@ conv::Statistics to_statistics(const kiln_conv_statistics* pointer) {
           .affine = given.affine != 0};
 }
 
+conv::Derivative to_derivative(const kiln_conv_derivative* pointer) {
+  const kiln_conv_derivative given = read(pointer, "derivative");
+  return {.activation = to_activation(given.activation, "derivative.activation"),
+          .from_result = given.from_result != 0,
+          .a_and_b = given.a_and_b != 0,
+          .per = to_enum(given.per, conv::Per::kImageAndChannel, "derivative.per"),
+          .norm_groups = given.norm_groups,
+          .affine = given.affine != 0,
+          .bias_gradient = given.bias_gradient != 0};
+}
+
+conv::NormBackward to_norm_backward(const kiln_conv_norm_backward* pointer) {
+  const kiln_conv_norm_backward given = read(pointer, "norm_backward");
+  return {to_enum(given.per, conv::Per::kImageAndChannel, "norm_backward.per")};
+}
+
 kiln_conv_problem read_problem(const kiln_conv_problem* pointer, std::string_view what) {
   return read(&required(pointer, what), what, offsetof(kiln_conv_problem, prologue));
 }
@@ -123,6 +155,8 @@ conv::SecondConvolution to_second(const kiln_conv_problem* pointer) {
   if (given.prologue != nullptr || given.channel_norm != nullptr || given.statistics != nullptr) {
     refuse("problem.second", "has a prologue, channel_norm or statistics, which belong in problem");
   }
+  if (given.derivative != nullptr || given.norm_backward != nullptr)
+    refuse("problem.second", "has a derivative or norm_backward, but a pair takes neither");
   return {to_tensor(given.w), to_tensor(given.y), to_window(given.window, given.w),
           to_epilogue(given.epilogue)};
 }
@@ -174,6 +208,8 @@ conv::Problem to_problem(const kiln_conv_problem* pointer) {
   if (given.prologue != nullptr) problem.prologue = to_prologue(given.prologue);
   if (given.channel_norm != nullptr) problem.channel_norm = to_channel_norm(given.channel_norm);
   if (given.statistics != nullptr) problem.statistics = to_statistics(given.statistics);
+  if (given.derivative != nullptr) problem.derivative = to_derivative(given.derivative);
+  if (given.norm_backward != nullptr) problem.norm_backward = to_norm_backward(given.norm_backward);
   return problem;
 }
 

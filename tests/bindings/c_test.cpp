@@ -339,6 +339,46 @@ TEST_F(CInterface, ListsAndPassesTheOperandsOfEveryFusion) {
   EXPECT_FAILS(kiln_conv_plan_execute(plan, &operands, nullptr), KILN_INVALID_ARGUMENT, "next_b");
 }
 
+TEST_F(CInterface, ListsAndPassesTheOperandsOfTraining) {
+  const kiln_conv_derivative derivative{sizeof derivative, KILN_ELU, 0, 1,
+                                        KILN_PER_CHANNEL,  4,        1, 1};
+  const kiln_conv_norm_backward backward{sizeof backward, KILN_PER_IMAGE_AND_CHANNEL};
+  kiln_conv_problem problem = layer();
+  problem.pass = KILN_CONV_BACKWARD_DATA;
+  problem.epilogue = nullptr;
+  problem.derivative = &derivative;
+  problem.norm_backward = &backward;
+  const double scale = 1234.5;
+  const kiln_conv_scalars scalars{.size = sizeof scalars, .derivative_coefficient = &scale};
+  kiln_conv_operands operands{.size = sizeof operands, .scalars = &scalars};
+  std::vector<std::string> expected = {bytes_of(scale)};
+  std::string listed;
+  kiln_conv_operand_info info{.size = sizeof info};
+  for (std::size_t i = 0; kiln_conv_operand(&problem, i, &info) == KILN_OK; ++i) {
+    listed += (info.role == KILN_ROLE_OUTPUT ? " >" : " ") + std::string(info.name);
+    const kiln_address address = allocate(info.bytes);
+    std::memcpy(reinterpret_cast<char*>(&operands) + info.offset, &address, sizeof address);
+    expected.push_back(bytes_of(address));
+  }
+  EXPECT_EQ(listed,
+            " >x >norm_weight_gradient >norm_bias_gradient >next_p >next_q >next_r >bias_gradient "
+            ">raw_gradient w y raw raw_a raw_b mean variance norm_weight source_raw source_mean "
+            "source_p source_q source_r");
+
+  const std::size_t none = 0;
+  const kiln_conv_options options{.size = sizeof options, .workspace_limit = &none};
+  ASSERT_OK(kiln_conv_plan_create(manager, &problem, &options, &plan));
+  const char* text = nullptr;
+  ASSERT_OK(kiln_conv_plan_describe(plan, &text));
+  EXPECT_THAT(text, testing::AllOf(HasSubstr("elu a b channel norm_groups=4 affine bias_gradient"),
+                                   HasSubstr("norm_backward=(image)"),
+                                   HasSubstr("derivative: a pass of its own")));
+  ASSERT_OK(kiln_conv_plan_execute(plan, &operands, nullptr));
+  std::string sent;
+  for (const auto& launch : fake::launches()) sent += launch.params[0];
+  for (const std::string& bytes : expected) EXPECT_THAT(sent, HasSubstr(bytes));
+}
+
 // What lies past an older struct's end is not the library's to read.
 TEST_F(CInterface, TakesAConvolutionsStructsFromBeforeTheyGrew) {
   kiln_conv_window window = kWindow;

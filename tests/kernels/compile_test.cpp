@@ -96,6 +96,15 @@ TEST(Compile, AroundTheTmaKernels) {
                         {normed, "halo", "pingpong"}});
 }
 
+TEST(Compile, Derivatives) {
+  Layer skip{.pass = Pass::kBackwardData, .x = {64, 128, 28, 28}}, grouped = skip;
+  skip.epilogue.residual = static_cast<Problem>(skip).x;
+  skip.derivative = {.activation = Activation::kRelu, .from_result = true, .norm_groups = 128};
+  grouped.derivative = {Activation::kSilu, false, true, Per::kImageAndChannel, 32, true, true};
+  expect_clean("h100",
+               {{skip, "im2col", "pingpong"}, {grouped, "halo"}, {grouped, "im2col", "", true}});
+}
+
 TEST(Compile, FilterAndBiasGradients) {
   const Layer bias{.pass = Pass::kBackwardBias, .x = {64, 128, 28, 28}};
   expect_clean("h100", {{kFilter, "wgrad", "split_k"},

@@ -109,6 +109,20 @@ TEST_F(FindCheck, EachOutputIsChecked) {
               HasSubstr("of next_a is"));
 }
 
+TEST_F(FindCheck, TheBackwardPassOfANormIsChecked) {
+  Problem asked = small(kF16);
+  asked.pass = Pass::kBackwardData;
+  asked.derivative = {.activation = Activation::kRelu, .a_and_b = true, .norm_groups = 4};
+  asked.norm_backward = NormBackward{};
+  EXPECT_EQ(verdict(asked, asked, ""), "");
+  Problem other = asked;
+  other.derivative->a_and_b = false;
+  EXPECT_THAT(verdict(asked, other, ""), HasSubstr("of dx is"));
+  other = asked;
+  other.derivative->norm_groups = 1;
+  EXPECT_THAT(verdict(asked, other, ""), HasSubstr("of norm_weight_gradient is"));
+}
+
 TEST_F(FindCheck, ANormInPlaceIsCheckedWithWhatComesBeforeIt) {
   Problem asked = small(kF16, {.activation = Activation::kRelu});
   asked.channel_norm = {.norm = Norm::kLayer, .in_place = true};

@@ -21,6 +21,7 @@ struct Layer {
   std::optional<Prologue> prologue;
   std::optional<ChannelNorm> channel_norm;
   std::optional<Statistics> statistics;
+  std::optional<Derivative> derivative;
 
   operator Problem() const {
     Problem problem{.pass = pass,
@@ -32,7 +33,8 @@ struct Layer {
                     .math = math,
                     .prologue = prologue,
                     .channel_norm = channel_norm,
-                    .statistics = statistics};
+                    .statistics = statistics,
+                    .derivative = derivative};
     if (second_channels == 0) return problem;
     Dims w1 = Dims::filled(w.size(), 1), y1 = problem.y.shape;
     w1[0] = y1[1] = second_channels;

@@ -186,6 +186,22 @@ TEST(Bounds, OfANormInPlaceHoldForSampledPixels) {
   EXPECT_EQ(expectation.check(outputs).wrong, 1);
 }
 
+TEST(Bounds, ShowASmallErrorInEachOutputOfTraining) {
+  Problem problem = testing::Layer{
+      .pass = Pass::kBackwardData, .type = DataType::kF32, .x = {2, 4, 9}, .w = {3, 4, 2}};
+  problem.derivative = {Activation::kSilu, false, true, Per::kImageAndChannel, 2, true, true};
+  problem.norm_backward = NormBackward{};
+  const HostData data = HostData::generate({validated(problem)}, Fill::kGaussian, 1);
+  const Expectation expectation(data);
+  EXPECT_TRUE(expectation.check(data.expected()).ok());
+  for (const auto& [id, name, tensor] : outputs_of(data.call)) {
+    Outputs outputs = data.expected();
+    const Dims first = Dims::filled(tensor.shape.size(), 0);
+    outputs.at(id).set(first, outputs.at(id).at(first) + 1e-3);
+    EXPECT_FALSE(expectation.check(outputs).ok()) << name;
+  }
+}
+
 // The GPU suite relies on this: a bound that fell back on a tolerance would prove less.
 TEST(Bounds, AreZeroForIntegersThroughAPrologueAndResampling) {
   int checked = 0;
@@ -199,7 +215,9 @@ TEST(Bounds, AreZeroForIntegersThroughAPrologueAndResampling) {
     const tools::Verdict verdict =
         Expectation(data).check(data.expected(), {.folded_filter = true});
     ASSERT_TRUE(verdict.ok()) << describe(call.problem) << verdict.describe();
-    ASSERT_TRUE(verdict.exact || parts.channel_norm || parts.statistics) << describe(call.problem);
+    const bool has_norm =
+        parts.channel_norm || parts.statistics || parts.derivative || parts.norm_backward;
+    ASSERT_TRUE(verdict.exact || has_norm) << describe(call.problem);
   }
 }
 

@@ -155,6 +155,26 @@ TEST(Table, StatesWhatSurroundsTheConvolution) {
   EXPECT_EQ(second.statistics, conv::Statistics{});
 }
 
+TEST(Table, StatesTheBackwardPassOfANorm) {
+  const auto row = [](const std::string& cells) {
+    return "n,c,k,input,filter,passes,derivative,norm_groups,norm_backward\n2,8,16,9,3,dgrad," +
+           cells;
+  };
+  const conv::Problem problem =
+      parse_table(row("a_b_image_leaky_relu_affine_bias,4,image"), "file").at(0).problem;
+  constexpr conv::Per kImage = conv::Per::kImageAndChannel;
+  EXPECT_EQ(problem.derivative,
+            (conv::Derivative{conv::Activation::kLeakyRelu, false, true, kImage, 4, true, true}));
+  EXPECT_EQ(problem.norm_backward, conv::NormBackward{kImage});
+  EXPECT_TRUE(
+      read_table("tools/bench/workloads/gradients.csv").at(0).problem.derivative->from_result);
+  expect_refusals({{row("a_relu"), "column 'derivative': expected a_b, result"},
+                   {row("a_b_result_relu"), "but not both"},
+                   {row("result"), "expected an activation beside"},
+                   {row(",,yes"), "column 'norm_backward': expected channel or image"}},
+                  parse_table);
+}
+
 TEST(Table, AColumnsNameMayBeWrittenAsWords) {
   const std::string row = "1,8,16,9,3,1,fwd,reflect,,,,rms,image,4";
   for (const char* gap : {" ", "-"}) {

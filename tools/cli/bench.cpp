@@ -62,6 +62,17 @@ Json to_json(const conv::Problem& problem) {
                           {"norm_groups", statistics->norm_groups},
                           {"affine", statistics->affine}};
   }
+  if (const auto& derivative = problem.derivative) {
+    json["derivative"] = {{"activation", to_string(derivative->activation)},
+                          {"from_result", derivative->from_result},
+                          {"a_and_b", derivative->a_and_b},
+                          {"per", to_string(derivative->per)},
+                          {"norm_groups", derivative->norm_groups},
+                          {"affine", derivative->affine},
+                          {"bias_gradient", derivative->bias_gradient}};
+  }
+  if (problem.norm_backward)
+    json["norm_backward"] = {{"per", to_string(problem.norm_backward->per)}};
   return json;
 }
 

@@ -202,4 +202,36 @@ conv::Statistics parse_statistics(std::string_view words) {
   return statistics;
 }
 
+conv::Derivative parse_derivative(std::string_view words) {
+  conv::Derivative derivative;
+  for (Words rest(words); !rest.empty();) {
+    if (rest.take("a_b")) {
+      derivative.a_and_b = true;
+    } else if (rest.take("result")) {
+      derivative.from_result = true;
+    } else if (rest.take("affine")) {
+      derivative.affine = true;
+    } else if (rest.take("bias")) {
+      derivative.bias_gradient = true;
+    } else if (!rest.take_name(derivative.per, conv::Per::kImageAndChannel) &&
+               !rest.take_activation(derivative.activation)) {
+      rest.refuse_rest("a_b, result, image, affine, bias or one activation, as in a_b_relu_affine");
+    }
+  }
+  if (derivative.a_and_b && derivative.from_result) refuse(words, "a_b or result, but not both");
+  if ((derivative.a_and_b || derivative.from_result) &&
+      derivative.activation == conv::Activation::kIdentity) {
+    refuse(words, "an activation beside a_b or result");
+  }
+  return derivative;
+}
+
+conv::NormBackward parse_norm_backward(std::string_view words) {
+  conv::NormBackward norm;
+  Words rest(words);
+  if (!rest.take_name(norm.per, conv::Per::kImageAndChannel) || !rest.empty())
+    refuse(words, "channel or image");
+  return norm;
+}
+
 }  // namespace kiln::tools

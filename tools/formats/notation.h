@@ -36,5 +36,9 @@ conv::Prologue parse_prologue(std::string_view words);
 conv::ChannelNorm parse_channel_norm(std::string_view words);
 // "channel" or "image", which "_affine" may follow.
 conv::Statistics parse_statistics(std::string_view words);
+// Such as "a_b_image_silu_affine_bias", or "result_relu".
+conv::Derivative parse_derivative(std::string_view words);
+// "channel" or "image".
+conv::NormBackward parse_norm_backward(std::string_view words);
 
 }  // namespace kiln::tools

@@ -65,7 +65,8 @@ class RowReader {
     const conv::Problem& first = passes[0].problem;
     require(first.prologue && !first.prologue->expression.empty(), "prologue_expression",
             "prologue lacks the word 'expression'");
-    require(first.statistics.has_value(), "norm_groups", "the row has no statistics");
+    require(first.statistics || first.derivative, "norm_groups",
+            "the row has no statistics or derivative");
   }
 
   // A comma may part the axes, as on the command line, but spreadsheets also put one in numbers.
@@ -181,6 +182,12 @@ class RowReader {
       problem.statistics = read("statistics", "", parse_statistics);
       problem.statistics->norm_groups = read("norm_groups", "0", parse_size);
     }
+    if (!cell("derivative").empty()) {
+      problem.derivative = read("derivative", "", parse_derivative);
+      problem.derivative->norm_groups = read("norm_groups", "0", parse_size);
+    }
+    if (!cell("norm_backward").empty())
+      problem.norm_backward = read("norm_backward", "", parse_norm_backward);
   }
 
   [[nodiscard]] conv::Problem problem(std::string_view pass) const {

@@ -27,7 +27,7 @@ constexpr auto kColumns = std::to_array<std::string_view>(
      "epilogue1", "expression1",
      // Around the convolution
      "padding_mode", "upsample", "padding_mode1", "upsample1", "prologue", "prologue_expression",
-     "channel_norm", "statistics", "norm_groups",
+     "channel_norm", "statistics", "norm_groups", "derivative", "norm_backward",
      // Never read
      "notes"});
 constexpr auto kRequired = std::span(kColumns).first<5>();

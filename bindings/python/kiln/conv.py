@@ -21,8 +21,10 @@ from kiln._records import Candidate, Found
 __all__ = [
     "Candidate",
     "ChannelNorm",
+    "Derivative",
     "Epilogue",
     "Found",
+    "NormBackward",
     "Operand",
     "Options",
     "Plan",
@@ -128,6 +130,30 @@ class Statistics:
 
 
 @dataclass(frozen=True)
+class Derivative:
+    """The output is the gradient of activation(raw_a * raw + raw_b), and is taken back through it.
+
+    With `norm_groups`, it also gives the gradients of the norm that made raw_a and raw_b, and the
+    coefficients of a NormBackward.
+    """
+
+    activation: str = "identity"
+    from_result: bool = False  # `activated` gives the derivative
+    a_and_b: bool = False
+    per: Per = "channel"
+    norm_groups: int = 0
+    affine: bool = False  # that norm reads norm_weight
+    bias_gradient: bool = False
+
+
+@dataclass(frozen=True)
+class NormBackward:
+    """The incoming gradient g becomes raw_gradient = p * g + q * (raw - mean) + r."""
+
+    per: Per = "channel"
+
+
+@dataclass(frozen=True)
 class Second:
     """A forward convolution of the first one's result."""
 
@@ -152,6 +178,8 @@ class Problem:
     prologue: Prologue | None = None
     channel_norm: ChannelNorm | None = None
     statistics: Statistics | None = None
+    derivative: Derivative | None = None
+    norm_backward: NormBackward | None = None
 
 
 class Operand(NamedTuple):
@@ -186,4 +214,5 @@ class Scalars:
     coefficient: float | None = None  # of the epilogue's activation
     prologue_coefficient: float | None = None
     norm_coefficient: float | None = None  # of the channel norm's activation
-    epsilon: float = 1e-5  # of the channel norm, and of the statistics' norm
+    epsilon: float = 1e-5  # of the channel norm, and of the statistics' or the derivative's norm
+    derivative_coefficient: float | None = None

@@ -91,10 +91,13 @@ class Call {
     return id == (plan_.problem().second ? conv::kZ1 : conv::kZ) ? &*sizes_.residual : nullptr;
   }
 
-  // The normalized output is like the main one, and a vector for each image follows the batch.
+  // Further tensors are like the output or the incoming gradient, and a vector for each image
+  // follows the batch.
   [[nodiscard]] Tensor resized(const conv::OperandInfo& operand) const {
     const Tensor& output = plan_.operands[0].id == conv::kDx ? sizes_.x : sizes_.y;
-    if (operand.id == conv::kNormalized) return output;
+    if (operand.id == conv::kSourceRaw || operand.id == conv::kRawGradient)
+      return plan_.problem().pass == conv::Pass::kForward ? sizes_.x : sizes_.y;
+    if (operand.tensor.shape.size() > 2) return output;
     Tensor vectors = operand.tensor;
     vectors.shape[0] = sizes_.y.shape[0];
     return vectors;
@@ -118,7 +121,8 @@ class Call {
       if (same_layout(actual, *size)) return;
       *size = actual;
       resized_ = true;
-    } else if (operand.id == conv::kNormalized || operand.tensor.shape.size() == 2) {
+    } else if (operand.id != conv::kW && operand.id != conv::kW1 &&
+               operand.tensor.shape.size() >= 2) {
       followers_.emplace_back(&operand, actual);
     } else {
       check(operand, operand.tensor, actual);

@@ -86,6 +86,24 @@ std::optional<conv::Statistics> to_statistics(nb::handle object) {
                           field<bool>(object, "affine")};
 }
 
+std::optional<conv::Derivative> to_derivative(nb::handle object) {
+  if (object.is_none()) return std::nullopt;
+  expect(object, "Derivative");
+  return conv::Derivative{activation_field(object),
+                          field<bool>(object, "from_result"),
+                          field<bool>(object, "a_and_b"),
+                          enum_field(object, "per", conv::Per::kImageAndChannel),
+                          field<std::int64_t>(object, "norm_groups"),
+                          field<bool>(object, "affine"),
+                          field<bool>(object, "bias_gradient")};
+}
+
+std::optional<conv::NormBackward> to_norm_backward(nb::handle object) {
+  if (object.is_none()) return std::nullopt;
+  expect(object, "NormBackward");
+  return conv::NormBackward{enum_field(object, "per", conv::Per::kImageAndChannel)};
+}
+
 }  // namespace
 
 conv::Tensor to_tensor(const Array& array, std::string_view name) {
@@ -124,7 +142,9 @@ conv::Problem to_problem(nb::handle object) {
       .math = field<bool>(object, "tf32") ? conv::MathMode::kAllowTf32 : conv::MathMode::kStrict,
       .prologue = to_prologue(object.attr("prologue")),
       .channel_norm = to_channel_norm(object.attr("channel_norm")),
-      .statistics = to_statistics(object.attr("statistics"))};
+      .statistics = to_statistics(object.attr("statistics")),
+      .derivative = to_derivative(object.attr("derivative")),
+      .norm_backward = to_norm_backward(object.attr("norm_backward"))};
   if (const nb::object second = object.attr("second"); !second.is_none()) {
     expect(second, "Second");
     problem.second = {tensor_field(second, "w"), tensor_field(second, "y"),
@@ -158,7 +178,8 @@ conv::Scalars to_scalars(nb::handle object) {
           field<std::optional<double>>(object, "coefficient"),
           field<std::optional<double>>(object, "prologue_coefficient"),
           field<std::optional<double>>(object, "norm_coefficient"),
-          field<double>(object, "epsilon")};
+          field<double>(object, "epsilon"),
+          field<std::optional<double>>(object, "derivative_coefficient")};
 }
 
 }  // namespace kiln::python

@@ -65,6 +65,22 @@ def test_the_next_a_and_b_are_a_group_norm():
     assert_close(affine(got.y, got.next_a, got.next_b), expected)
 
 
+def test_a_norms_backward_and_a_derivative():
+    got = run(
+        conv.Window(),
+        conv.Scalars(derivative_coefficient=0.25),
+        pass_="dgrad",
+        derivative=conv.Derivative("leaky_relu", a_and_b=True, per="image", bias_gradient=True),
+        norm_backward=conv.NormBackward(),
+    )
+    centred = got.source_raw - got.source_mean[:, None, None]
+    rest = affine(centred, got.source_q, got.source_r)
+    assert_close(got.raw_gradient, affine(got.y, got.source_p, 0 * got.source_r) + rest)
+    slope = torch.where(affine(got.raw, got.raw_a, got.raw_b) > 0, 1, 0.25)
+    assert_close(got.x, F.conv_transpose2d(got.raw_gradient, got.w) * slope)
+    assert_close(got.bias_gradient, got.x.sum((0, 2, 3)))
+
+
 @pytest.mark.parametrize(
     ("norm", "function"),
     [

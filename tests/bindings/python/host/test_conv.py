@@ -155,6 +155,8 @@ def test_the_operands_of_fusions_follow_the_activations_sizes(fused):
         ({"prologue": conv.Prologue(per="batch")}, ValueError, "one of channel, image, but is"),
         ({"channel_norm": conv.ChannelNorm("group")}, ValueError, "one of rms, layer, l2"),
         ({"statistics": conv.Statistics(norm_groups=3)}, ValueError, "divide the 16 output"),
+        ({"derivative": conv.Derivative("gelu", True)}, ValueError, "the result of gelu"),
+        ({"norm_backward": conv.NormBackward("row")}, ValueError, "per must be one of"),
         ({"statistics": True}, TypeError, "kiln.conv.Statistics"),
     ],
 )

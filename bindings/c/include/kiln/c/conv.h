@@ -96,6 +96,22 @@ typedef struct kiln_conv_statistics {
   int64_t norm_groups;
 } kiln_conv_statistics;
 
+typedef struct kiln_conv_derivative {
+  size_t size;
+  int32_t activation;
+  int32_t from_result;
+  int32_t a_and_b;
+  int32_t per;
+  int64_t norm_groups;
+  int32_t affine;
+  int32_t bias_gradient;
+} kiln_conv_derivative;
+
+typedef struct kiln_conv_norm_backward {
+  size_t size;
+  int64_t per;
+} kiln_conv_norm_backward;
+
 typedef struct kiln_conv_problem {
   size_t size;
   int32_t pass;
@@ -111,6 +127,8 @@ typedef struct kiln_conv_problem {
   const kiln_conv_prologue* prologue;
   const kiln_conv_channel_norm* channel_norm;
   const kiln_conv_statistics* statistics;
+  const kiln_conv_derivative* derivative;
+  const kiln_conv_norm_backward* norm_backward;
 } kiln_conv_problem;
 
 /* These set the type, rank and shape of their last argument, and keep its layout. */
@@ -159,6 +177,7 @@ typedef struct kiln_conv_scalars {
   const double* prologue_coefficient;
   const double* norm_coefficient;
   const double* epsilon;
+  const double* derivative_coefficient;
 } kiln_conv_scalars;
 
 /* The activations of one execution, where they aren't the plan's own. */
@@ -182,6 +201,11 @@ typedef struct kiln_conv_operands {
   kiln_address a, b; /* of the prologue */
   kiln_address channel_norm_weight, channel_norm_bias, normalized;
   kiln_address mean, variance, norm_weight, norm_bias, next_a, next_b; /* of the statistics */
+  /* Of the derivative, which reads mean, variance and norm_weight too. */
+  kiln_address raw, activated, raw_a, raw_b;
+  kiln_address norm_weight_gradient, norm_bias_gradient, bias_gradient, next_p, next_q, next_r;
+  /* Of the norm's backward. */
+  kiln_address source_raw, source_mean, source_p, source_q, source_r, raw_gradient;
 } kiln_conv_operands;
 
 KILN_C_API kiln_status kiln_conv_plan_create(kiln_manager* manager,
