@@ -23,8 +23,9 @@ def convolve(layer, shape):
     x, weight = layer.x.float(), layer.weight.float()
 
     def run(x, weight, transposed=False):
-        window = layer.stride, layer.pad_low, layer.dilation, transposed
-        return aten.convolution(x, weight, None, *window, layer.output_padding, layer.groups)
+        extra = layer.output_padding if transposed else [0]
+        window = layer.stride, layer.pad_low, layer.dilation, transposed, extra, layer.groups
+        return aten.convolution(x, weight, None, *window)
 
     if layer.filter_gradient:
         return gradient_of(lambda w: run(x, w), x.new_zeros(shape), weight)
@@ -67,7 +68,7 @@ def slope(derivative, y):
 def norm_vectors(derivative, g, epsilon):
     """p, q and r follow from autograd's gradients of the moments."""
     raw, per_image = derivative.raw.float(), derivative.mean.dim() == 2
-    weight = torch.ones(raw.shape[1]) if derivative.weight is None else derivative.weight.float()
+    weight = raw.new_ones(raw.shape[1]) if derivative.weight is None else derivative.weight.float()
     groups, count = derivative.norm_groups, raw.numel() // derivative.mean.numel()
 
     def normalise(mean, variance, weight, bias):
@@ -104,7 +105,8 @@ def run_layer(tensors, options, shape):
             mean, p, q, r = (plain.along_channels(v, y, 0) for v in (derivative.mean, *results[2:]))
             g = p * g + q * (derivative.raw - mean) + r
         results += [g.transpose(0, 1).flatten(1).sum(1)] * derivative.bias_gradient
-    return [y.movedim(1, -1).contiguous().movedim(-1, 1), *results]
+    order = 0, *range(2, y.dim()), 1
+    return [torch.empty_permuted(y.shape, order, dtype=y.dtype, device=y.device).copy_(y), *results]
 
 
 class Plain(plain.Plain):

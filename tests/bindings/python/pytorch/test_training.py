@@ -120,7 +120,7 @@ class UNet(nn.Module):
             return nn.Sequential(layer, norm(C, **options), nn.LeakyReLU(inplace=True))
 
         self.first, self.down, self.up, self.head = unit(), unit(stride=2), unit(2 * C), conv(axes)
-        self.grow = getattr(nn, f"ConvTranspose{axes}d")(C, C, 2, 2)
+        self.grow = getattr(nn, f"ConvTranspose{axes}d")(C, C, 3, 2, 1, output_padding=1)
 
     def forward(self, x):
         skip = self.first(x)
@@ -180,13 +180,15 @@ class Unusual(nn.Module):
         y = self.first(self.untracked(self.evaluated(self.frozen(x))))
         y = F.silu(F.group_norm(y, 1, self.weight + 1) + x)
         y, mean, _ = torch.native_batch_norm(self.second(y), None, None, None, None, True, 0, 0.1)
-        return self.last(y) + mean.detach().sum()
+        return self.last(y.relu()) + mean.detach().sum()
 
 
 def test_norms_that_are_frozen_evaluated_or_unusual():
     result = checked(Unusual())
     assert fused(result, "forward") == ["statistics", "bias", "", "", ""]
-    assert fused(result, "data gradient")[2] == SUMS
+    relu = f"derivative(relu), {SUMS}"
+    assert fused(result, "data gradient") == ["residual", relu, SUMS, "", ""]
+    assert "the layer has groups" in result.notes[5].why
 
 
 def test_a_cumulative_average():

@@ -11,7 +11,7 @@ from kiln.torch._compile.nodes import equal, fake, shape
 from kiln.torch._compile.sizes import detach_sizes
 from kiln.torch._compile.training import activations, fusions, norms
 from kiln.torch._compile.training.edits import drop_copies
-from kiln.torch._compile.training.passes import DATA_GRADIENT, FILTER_GRADIENT, FORWARD, Passes
+from kiln.torch._compile.training.passes import FILTER_GRADIENT, FORWARD, Passes
 from kiln.torch._fused import fused_convolution
 from kiln.torch._report import Fusion
 
@@ -44,11 +44,12 @@ def rewrite(graph: Graph) -> list[Fusion]:
         for node in list(graph.nodes)
         if (norm := norms.match(node))
     ]
-    for site in passes.of_kind(DATA_GRADIENT):
+    gradients = [site for site in passes.taken if site.takes_derivative()]
+    for site in gradients:
         fusions.fuse_derivative(site, passes, restated)
     for forward in restated:
         norms.restate_backward(forward, None)
-    for site in passes.of_kind(DATA_GRADIENT):
+    for site in gradients:
         fusions.fuse_bias_sums(site)
 
     detach_sizes(graph)

@@ -14,6 +14,7 @@ from kiln.torch._compile.nodes import (
     same_sizes,
     shape,
 )
+from kiln.torch._compile.sizes import detach_sizes
 from kiln.torch._compile.views import is_reshape
 from kiln.torch._fused import fused_convolution
 
@@ -38,7 +39,9 @@ def only_user(node: Node) -> Node | None:
 def reshaped_like(node: Node, other: Node) -> Node:
     if same_sizes(shape(node), shape(other)):
         return node
-    return layouts.trace(node.graph, lambda x, like: x.reshape(like.shape), node, other)
+    reshaped: Node = layouts.trace(node.graph, lambda x, like: x.reshape(like.shape), node, other)
+    detach_sizes(node.graph)  # `other` may be about to go
+    return reshaped
 
 
 def substitute(old: Node, new: Node) -> None:

@@ -65,6 +65,10 @@ class Pass:
             self.node.prepend(node)
         propagate(self.node)
 
+    def takes_derivative(self) -> bool:
+        """The grouped kernels would add a pass for it, which Inductor's kernels don't need."""
+        return self.kind == DATA_GRADIENT and self.layer().groups == 1
+
     def note(self) -> Fusion:
         return Fusion(f"{self.name} {self.kind}", ", ".join(self._parts()), self._why())
 
@@ -90,7 +94,9 @@ class Pass:
         if layer.statistics or (layer.derivative and layer.derivative.norm_groups):
             return "the norm needs the whole result first"
         readers = dict.fromkeys(filter(None, map(operation, self.y.users)))
-        return f"left to Inductor: {', '.join(readers)}" if readers else ""
+        is_grouped = self.kind == DATA_GRADIENT and not self.takes_derivative()
+        cause = ", since the layer has groups" * is_grouped
+        return f"left to Inductor{cause}: {', '.join(readers)}" if readers else ""
 
 
 class Passes:
