@@ -191,6 +191,27 @@ def test_norms_that_are_frozen_evaluated_or_unusual():
     assert "the layer has groups" in result.notes[5].why
 
 
+class Pools(nn.Module):
+    """All but the last two can be restated."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = conv()
+        windows = (3, 2, 1), (2,), ((3, 2), (1, 3), (1, 0)), (1, 2), (3, 2, 0, 1, False, True)
+        windows += (3, 4), (3, 2, 1, 2)
+        self.pools = nn.ModuleList(nn.MaxPool2d(*window) for window in windows)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return torch.cat([pool(y).flatten() for pool in self.pools])
+
+
+def test_max_pooling():
+    result = checked(Pools(), (2, C, 8, 6))
+    # Newer versions have a form of their own for all of them.
+    assert count(result.graphs[1], "max_pool2d_with_indices_backward") in (0, 2)
+
+
 def test_a_cumulative_average():
     class Averaged(Block):
         def forward(self, x):
@@ -295,6 +316,12 @@ def test_a_channels_first_model_through_inductor(axes):
     with counting() as calls:
         same_as_eager(model, torch.compile(model, backend="kiln"), (2, C, *[6] * axes))
     assert (calls.kiln, calls.pytorch) == (15, 0)
+
+
+@needs_gpu
+def test_max_pooling_through_inductor():
+    model = randomised(Pools())
+    same_as_eager(model, torch.compile(model, backend="kiln"), (2, C, 8, 6))
 
 
 @needs_gpu

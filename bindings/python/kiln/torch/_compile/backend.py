@@ -55,8 +55,8 @@ class _Compilation:
                 self.notes += rewrite(graph, trust.refusal, frozen=self.frozen)
         layouts.decompose(graph, KEPT_WHOLE | training.KEPT_WHOLE)
         layouts.settle(graph)
-        if trains:
-            training.share_copies(graph)
+        if trains and convolves:
+            training.finish(graph)
         elif self.frozen:
             layouts.reorder_filters(graph)
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from kiln.torch._compile import layouts
 from kiln.torch._compile.nodes import equal, fake, shape
 from kiln.torch._compile.sizes import detach_sizes
-from kiln.torch._compile.training import activations, fusions, norms
+from kiln.torch._compile.training import activations, fusions, norms, pooling
 from kiln.torch._compile.training.edits import drop_copies
 from kiln.torch._compile.training.passes import FILTER_GRADIENT, FORWARD, Passes
 from kiln.torch._fused import fused_convolution
@@ -57,7 +57,7 @@ def rewrite(graph: Graph) -> list[Fusion]:
     return passes.notes()
 
 
-def share_copies(graph: Graph) -> None:
+def _share_copies(graph: Graph) -> None:
     """The passes that read a channels-first tensor get one copy, which is then the one saved."""
     copies: dict[Node, Node] = {}
     for node in sorted(graph.find_nodes(op="call_function", target=fused_convolution)):
@@ -69,3 +69,9 @@ def share_copies(graph: Graph) -> None:
                 with layouts.in_place_of(node):
                     copies[tensor] = layouts.reordered(tensor, [0, *range(2, rank), 1])
             node.replace_input_with(tensor, copies[tensor])
+
+
+def finish(graph: Graph) -> None:
+    """The steps that need the final strides."""
+    _share_copies(graph)
+    pooling.restate_max_pools(graph)
