@@ -246,15 +246,14 @@ def test_a_concatenation_of_parts_from_two_cuda_graphs():
         assert_close(compiled(x, w, v), layers(x, w, v))
 
 
-@torch.no_grad()
 def run_stage():
-    torch.compile(Stage(), backend="kiln")(integers(2, 8, 3, 4))
+    with torch.no_grad(), config.patch({"cpp.vec_isa_ok": True}):
+        torch.compile(Stage(), backend="kiln")(integers(2, 8, 3, 4))
     kt.wait()
     return compiles(), len(kt.report().fusions)
 
 
 @needs_gpu
-@torch.no_grad()
 def test_a_pack_serves_a_compiled_model(tmp_path):
     run_stage()
     kt.export_pack(tmp_path / "pack")
