@@ -22,6 +22,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import report
 import torch
 from models import WORKLOADS, Workload
 from torch import Tensor, nn
@@ -205,6 +206,14 @@ def summarise(names: list[str], rows: list[Row]) -> None:
         print(f"{'geometric mean':39} {statistics.geometric_mean(gains):13.2f}")
 
 
+def chart(names: list[str], rows: list[Row]) -> str:
+    times = {(row["name"], row["side"]): row["gpu_ms"] for row in rows if row["mode"] == "compiled"}
+    timed = [name for name in names if all((name, side) in times for side in SIDES)]
+    heading = f"GPU time of torch.compile over backend='kiln' (PyTorch {torch.__version__})"
+    bars = [(name, times[name, "stock"] / times[name, "kiln"]) for name in timed]
+    return report.bar_chart(heading, bars, left=130)
+
+
 def write_csv(path: Path | None, rows: list[Row]) -> None:
     if path and rows:
         with open(path, "w") as file:
@@ -225,6 +234,7 @@ def main() -> int:
     parser.add_argument("--profile", type=Path, help="where to write each launch's time, as CSV")
     parser.add_argument("--csv", type=Path, help="where to write every measurement")
     parser.add_argument("--report", type=Path, help="where to write who ran each layer")
+    parser.add_argument("--chart", type=Path, help="where to draw the compiled speed-ups, as SVG")
     parser.add_argument("--seconds", type=float, default=400, help="how long compiling may take")
     options = parser.parse_intermixed_args()
     if unknown := set(options.names) - set(WORKLOADS):
@@ -245,6 +255,8 @@ def main() -> int:
     ]
     write_csv(options.profile, launches)
     write_csv(options.csv, rows)
+    if options.chart:
+        options.chart.write_text(chart(names, rows))
     summarise(names, rows)
     return 0 if len(rows) == len(names) * len(sides) * len(modes) else 1
 

@@ -123,17 +123,21 @@ def svg(width: int, height: int, parts: list[str]) -> str:
 
 
 def chart(results: Json) -> str:
-    """A bar for each row, on a logarithmic axis that starts from a speed-up of 1."""
     bars = [(label(row), ratio) for row in results["rows"] if (ratio := speedup(row))]
+    return bar_chart(title(results), bars)
+
+
+def bar_chart(heading: str, bars: list[tuple[str, float]], left: int = 270) -> str:
+    """On a logarithmic axis that starts from a speed-up of 1. The names end at `left`."""
     powers = [math.log2(ratio) for _, ratio in bars]
     low, high = math.floor(min([-1.0, *powers])), math.ceil(max([1.0, *powers]))
-    left, width, top, pitch = 270, 440, 50, 14
+    width, top, pitch = 440, 50, 14
     bottom = top + pitch * len(bars)
 
     def x_of(power: float) -> float:
         return left + width * (power - low) / (high - low)
 
-    parts = [text(8, 18, title(results), "start")]
+    parts = [text(8, 18, heading, "start")]
     for tick in range(low, high + 1):
         parts.append(f'<path d="M{x_of(tick):.0f} {top}V{bottom}" stroke="#ccc"/>')
         parts.append(text(x_of(tick), top - 6, f"{2.0**tick:g}x", "middle"))
