@@ -84,18 +84,24 @@ class BoxPrologue {
   }
 
   static KILN_INLINE Elements read(const In* from) {
-    if constexpr (kPitch == 1) return *reinterpret_cast<const Elements*>(from);
-    Vector<In, kBox.vector> apart;
+    if constexpr (kPitch == 1) {
+      return *reinterpret_cast<const Elements*>(from);
+    } else {
+      In apart[kBox.vector];
 #pragma unroll
-    for (int e = 0; e < kBox.vector; ++e) apart[e] = from[e * kPitch];
-    return __builtin_bit_cast(Elements, apart);
+      for (int e = 0; e < kBox.vector; ++e) apart[e] = from[e * kPitch];
+      Elements elements;
+      memcpy(&elements, apart, sizeof(apart));
+      return elements;
+    }
   }
 
   static KILN_INLINE void write(In* to, const Elements& elements) {
     if constexpr (kPitch == 1) {
       *reinterpret_cast<Elements*>(to) = elements;
     } else {
-      const auto apart = __builtin_bit_cast(Vector<In, kBox.vector>, elements);
+      In apart[kBox.vector];
+      memcpy(apart, &elements, sizeof(apart));
 #pragma unroll
       for (int e = 0; e < kBox.vector; ++e) to[e * kPitch] = apart[e];
     }

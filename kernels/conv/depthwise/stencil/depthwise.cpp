@@ -212,7 +212,7 @@ std::vector<Variant> variants(const Request& request) {
   if (all.empty() ? window <= kSmallWindow : shape.taps() <= kFewTaps) return all;
   // Large strides and dilations leave room only for the smaller ones.
   const int columns = shape.rank == 1 ? kMostColumns : 32;
-  for (const Index& most : {Index{columns, 32, 2}, Index{8, 8, 1}, Index{1, 1, 1}}) {
+  for (const Index& most : {Index{columns, 32, 2}, Index{8, 8, 1}, Index{4, 4, 1}}) {
     const Index section = section_for(request, most);
     const std::size_t before = all.size();
     if (section.dot(device::ones()) > 0) add_variants(all, request, section);
