@@ -228,6 +228,9 @@ class Designer {
       loading = std::max(loading, 40 + std::min<int>(words, device::kBatchRegisters));
     }
     if (!request_.is_fprop()) loading += config_.unrolled_taps(shape_) * config_.run[kChannel];
+    // With run-time strides, each step of a large box has an address of its own.
+    if (request_.runtime_shapes && config_.tiling.sections(shape_).product() > 1)
+      loading += 2 * static_cast<int>(config_.source.steps(threads()).product());
     if (sections_in_turn() > 1) loading += static_cast<int>(config_.run.product());
     return std::max(cost_.registers, loading) + (request_.runtime_shapes ? 32 : 0);
   }
