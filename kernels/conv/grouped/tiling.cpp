@@ -21,6 +21,7 @@ using device::grouped::Cover;
 constexpr double kLoadLatency = 1600;
 constexpr double kBarrierClocks = 200;
 constexpr double kCopyStartClocks = 300;
+constexpr double kClocksPerFusedInstruction = 1.25;
 
 const device::Strides& strides_of(const Shape& shape, bool of_x) {
   return of_x ? shape.extents.x_strides : shape.extents.y_strides;
@@ -185,7 +186,7 @@ Cost estimate(const Request& request, const CtaConfig& cta, const Work& work) {
   const double wavefronts =
       work.warps * (4 * work.matrix_loads + work.store_clocks) + work.loads.bytes / kLineBytes;
   // All of a CTA's warps do the fused work at once, between barriers, so little of it is hidden.
-  const double fused = work.fused.instructions / kSchedulers * (0.5 + 1.5 / resident);
+  const double fused = work.fused.instructions / kSchedulers * kClocksPerFusedInstruction;
   const double busy = overlapped<2>({mmas + fused, wavefronts + work.fused.wavefronts + fused / 2});
   // A CTA multiplies nothing meanwhile, so only another can hide it.
   const double copying =
