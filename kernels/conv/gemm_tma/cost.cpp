@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "conv/cost/model.h"
+#include "conv/problem/layout.h"
 
 namespace kiln::conv::hopper {
 namespace {
@@ -66,6 +67,19 @@ double fusion_clocks(const Request& request) {
   if (request.channel_norm)
     clocks += kNormClocks + activation_clocks(request.channel_norm->config.activation, "") / 2;
   return clocks;
+}
+
+// What a derivative's tensors cost beyond their size where each phase takes scattered pixels, and
+// more so if those are shorter than a line.
+double scattered_bytes(const Request& request) {
+  constexpr double kShare = 0.45;
+  const device::Shape& shape = request.shape;
+  if (!request.derivative || count_phases(shape) == 1) return 0;
+  const double pixel = shape.dest_channels() * request.element_bytes();
+  const double waste = std::max(device::hopper::kSwizzleBytes / pixel, 1.0);
+  const int tensors = request.derivative->config.tensors() + (request.z ? 2 : 1);
+  return kShare * waste * waste * tensors * static_cast<double>(request.out.view.shape.product()) *
+         request.element_bytes();
 }
 
 // Sharing an fprop's pixels saves far more than the half that it should.
@@ -147,7 +161,7 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   return {request.device,
           {.kind = KernelKind::kTmaGemm,
            .sm_clocks = clocks * work.scale,
-           .dram_bytes = request.bytes_moved() * work.scale,
+           .dram_bytes = (request.bytes_moved() + scattered_bytes(request)) * work.scale,
            .serial_clocks = tiling.cluster() > 1 ? kClusterStartClocks : 0}};
 }
 

@@ -36,7 +36,9 @@ concept TmaOperands =
       Location{operands.destination(tile, shape).column(index)};
     };
 
-// Rows run fastest, so that tiles which read the same pixels run at the same time.
+// Rows run fastest, so that tiles which read the same pixels run at the same time. A layer that
+// sums its pixels for a norm lies between passes that run forwards, so its columns run backwards.
+// Each kernel then starts on what the last one left in the L2.
 template <class Layer>
 class Schedule {
   static constexpr Tiling kTiling = Layer::kConfig.tiling;
@@ -55,6 +57,8 @@ class Schedule {
   KILN_INLINE Tile tile(u32 item, const Operands& operands) const {
     const Point<int> place = unflatten<int>(item, counts_.rows, counts_.columns, counts_.layers);
     Tile tile{place.at[0], place.at[1], place.at[2]};
+    if constexpr (sums_pixels<typename Layer::Last>())
+      tile.column = counts_.columns - 1 - tile.column;
     if constexpr (kTiling.multicast == Multicast::kColumns) tile.row = 2 * tile.row + rank();
     if constexpr (kTiling.multicast == Multicast::kRows) tile.column = 2 * tile.column + rank();
     tile.steps = operands.steps(tile);

@@ -36,7 +36,7 @@ struct Slot {
     index = column / tiles * slots + part * period + column % tiles % period;
     exists = column < columns;
     image = exists ? column / tiles : 0;
-    is_fresh = column % tiles < period;
+    is_fresh = column % tiles + period >= tiles;  // the schedule runs backwards
   }
 };
 

@@ -74,7 +74,8 @@ class TileStore {
             smaller(rows.channel + accumulator_row(thread(), half), rows.channels - 1));
       }
     }
-    if constexpr (kHasDerivative<Layer>) {
+    // A 1x1 layer keeps memory busy anyway, and there a prefetch costs 7%.
+    if constexpr (kHasDerivative<Layer> && Layer::kShape.taps() > 1) {
 #pragma unroll 1
       for (int i = thread(); i < kBlocks * kColumns; i += kWarpgroup)
         TileDerivative<Layer>::prefetch(params_, locate(to, i % kBlocks, 0, i / kBlocks));
