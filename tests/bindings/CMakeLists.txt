@@ -1,4 +1,4 @@
-kiln_add_test(c_test SOURCES c_test.cpp LIBRARIES kiln_c kiln_fake_driver)
+kiln_add_test(c_test SOURCES c_test.cpp c_conv_test.cpp LIBRARIES kiln_c kiln_fake_driver)
 
 find_package(Python3 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)

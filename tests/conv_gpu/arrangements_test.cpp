@@ -14,7 +14,8 @@ void run_rows(std::string_view rows) {
   const std::optional<DeviceInfo> device = suite_device();
   if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";
   const std::vector<tools::Workload> table = tools::parse_table(
-      "suite,name,n,c,k,input,filter,stride,pad,dtype,passes,prologue,statistics,channel_norm,k1\n" +
+      "suite,name,n,c,k,input,filter,stride,pad,dtype,passes,prologue,statistics,channel_norm,"
+      "k1\n" +
           fmt::format(fmt::runtime(rows), 5 * device->sm_count + 3),
       "arrangements");
   std::vector<Case> cases;
@@ -37,7 +38,8 @@ TEST(ConvArrangements, TilesThatShareASlotAddUpTheirStatistics) {
       "halo,   split,          1, 256, 40,  5x7,    3, 1, 1, f16,  fwd_bias,,          image\n"
       "im2col, share_columns,  2, 16,  128, {0}x45, 1, 1, 0, f16,  fwd_bias,,          image\n"
       "im2col, pingpong,       2, 24,  16,  {0}x401, 3, 2, 1, f16,  dgrad_bias,,        image\n"
-      "im2col, fused,          2, 16,  32,  {0}x31, 1, 1, 0, f16,  fwd_bias,,          image,, 136\n");
+      "im2col, fused,          2, 16,  32,  {0}x31, 1, 1, 0, f16,  fwd_bias,,          image,, "
+      "136\n");
 }
 
 TEST(ConvArrangements, TransformersLeaveThePaddingAndFollowTheImage) {

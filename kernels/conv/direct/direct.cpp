@@ -66,6 +66,8 @@ std::vector<Variant> variants(const Request& request) {
   const double threads = 1.0 * std::max<i64>(count_outputs(request.shape), 1) * config.height;
   // Adding up an output's threads takes each of them as long as a few products.
   if (!request.is_fprop()) macs += 4 * threads;
+  // A data gradient tests every tap at every pixel, though few may reach it.
+  if (request.shape.transposed()) macs += 0.3 * threads * static_cast<double>(request.shape.taps());
   // The rate holds while the caches do. Beyond that it has measured up to 50 times worse.
   if (constexpr double kRealWork = 1e6; macs > kRealWork) macs *= 16;
   const double clocks =
