@@ -72,6 +72,7 @@ def _share_copies(graph: Graph) -> None:
 
 
 def finish(graph: Graph) -> None:
-    """The steps that need the final strides."""
+    """Call it once the graph has its final strides and operators."""
     _share_copies(graph)
+    norms.update_buffers_together(graph)
     pooling.restate_max_pools(graph)
