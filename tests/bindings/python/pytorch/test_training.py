@@ -82,8 +82,9 @@ def count(graph, name):
 
 
 def saved_images(result):
-    values = [node.meta["val"] for node in result.graphs[1].find_nodes(op="placeholder")]
-    return sum(getattr(value, "shape", None) == (2, C, 5, 3) for value in values) - 1
+    inputs = result.graphs[1].find_nodes(op="placeholder")
+    values = [node.meta["val"] for node in inputs if not node.name.startswith("tangents")]
+    return sum(getattr(value, "shape", None) == (2, C, 5, 3) for value in values)
 
 
 class Block(nn.Module):
@@ -212,6 +213,12 @@ def test_max_pooling():
     result = checked(Pools(), (2, C, 8, 6))
     # Newer versions have a form of their own for all of them.
     assert count(result.graphs[1], "max_pool2d_with_indices_backward") in (0, 2)
+
+
+def test_an_activation_that_no_convolution_reads_is_not_saved():
+    pool = nn.MaxPool2d((1, 3))
+    result = checked(nn.Sequential(conv(), nn.BatchNorm2d(C), nn.ReLU(), pool, conv()))
+    assert saved_images(result) == 2
 
 
 def test_a_cumulative_average():

@@ -48,6 +48,7 @@ def rewrite(graph: Graph) -> list[Fusion]:
     for site in gradients:
         fusions.fuse_derivative(site, passes, restated)
     for forward in restated:
+        fusions.recompute_slope(forward)
         norms.restate_backward(forward, None)
     for site in gradients:
         fusions.fuse_bias_sums(site)

@@ -127,6 +127,16 @@ def fuse_derivative(site: Pass, passes: Passes, restated: list[Restated]) -> Non
         restated.remove(forward)
 
 
+def recompute_slope(forward: Restated) -> None:
+    """Inductor's kernels for the norm's backward read `raw` anyway, so they can do without the
+    activation's result."""
+    gradient = norms.incoming_gradient(forward.norm)
+    found = gradient and activations.backward(gradient)
+    is_linear = found and found.activation.name in PIECEWISE_LINEAR
+    if found and is_linear and found.at_result and found.point.args[0] is forward.result:
+        found.node.update_arg(1, forward.result)
+
+
 def _is_channel_slice(node: Node) -> bool:
     return node.target is aten.slice.Tensor and argument(node, 1, "dim", 0) == 1
 
