@@ -36,12 +36,11 @@ void compile(const std::vector<Workload>& workloads) {
 }  // namespace kiln::tools
 
 int main(int argc, char** argv) try {
-  using namespace kiln;
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() == 3 && words[0] == "estimate") {
-    tools::estimate(tools::read_table(words[1]), DeviceInfo::named(words[2]));
+    kiln::tools::estimate(kiln::tools::read_table(words[1]), kiln::DeviceInfo::named(words[2]));
   } else if (words.size() == 2 && words[0] == "compile") {
-    tools::compile(tools::read_table(words[1]));
+    kiln::tools::compile(kiln::tools::read_table(words[1]));
   } else {
     fmt::print(stderr, "usage: bench_conv_plans estimate TABLE GPU | compile TABLE\n");
     return 2;
