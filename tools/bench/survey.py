@@ -4,7 +4,9 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import math
 import os
 import random
 import statistics
@@ -12,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from time import monotonic
 
 import report
 import survey_table as tables
@@ -48,6 +51,9 @@ def parse_arguments() -> argparse.Namespace:
     command = commands.add_parser("time", help="check and time tables beside cuDNN")
     command.add_argument("tables", type=Path, nargs="+")
     command.add_argument("--out", type=Path, default=ROOT / "build/survey", help="for the results")
+    command.add_argument(
+        "--seconds", type=float, default=math.inf, help="drop the passes that cuDNN hasn't reached"
+    )
     command.set_defaults(run=time)
     return parser.parse_args()
 
@@ -117,6 +123,7 @@ def summary(rows: list[Json]) -> str:
 
 
 def time(options: argparse.Namespace) -> int:
+    deadline = monotonic() + options.seconds
     from survey_peer import Peers
 
     passes = [each for table in options.tables for each in tables.read_passes(table)]
@@ -128,7 +135,13 @@ def time(options: argparse.Namespace) -> int:
     with subprocess.Popen(["nice", options.bin / "bench_conv_plans", "compile", table]):
         peers = Peers([each.workload() for each in passes], options.jobs)
         results: Json = {"format": 1, "peer": peers.wait()}
-        theirs = list(peers.times())
+        theirs = list(itertools.takewhile(lambda _: monotonic() < deadline, peers.times()))
+    if len(theirs) < len(passes):
+        print(f"--seconds leaves time for {len(theirs)} of {len(passes)} passes")
+        if not theirs:
+            return 1
+        passes = passes[: len(theirs)]
+        tables.write_passes(table, passes)
     command = [options.bin / "kiln", "bench", table, "--json", "--warmups", "1", "--runs", "3"]
     bench = subprocess.run(command, stdout=subprocess.PIPE)
     results["rows"] = rows = json.loads(bench.stdout)["rows"]

@@ -120,7 +120,10 @@ class Loader {
   }
 
   KILN_INLINE bool inside(const Term& outer, const Term& depth) const {
-    if constexpr (!kIsSource) return depth.at[0] == 0;
+    // The other operand's rows or columns are channels, which mostly fill their tiles.
+    constexpr int kChannels = kIsA ? Layer::kShape.k : Layer::kShape.dest_channels();
+    if constexpr (!kIsSource)
+      return depth.at[0] == 0 && (kChannels % Tile::kExtent == 0 || outer.at[0] == 0);
     bool valid = true;
 #pragma unroll
     for (int axis = 0; axis < Layer::kShape.rank; ++axis) {

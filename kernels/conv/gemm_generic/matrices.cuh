@@ -31,11 +31,6 @@ struct alignas(16) Term {
 template <class Layer>
 using TermOf = Term<Choose<Layer::kConfig.wide, i64, int>>;
 
-// Channels past the edge are never stored, so they may repeat the last ones and need no check.
-KILN_INLINE int last_at_most(int channel, int channels, Access access) {
-  return smaller(channel, channels - (access.along_depth ? 1 : access.vector));
-}
-
 // The forward pass or the data gradient of one group and phase.
 template <class Layer>
 class FpropMatrices {
@@ -70,8 +65,8 @@ class FpropMatrices {
     return Term::spatial(point, shape_.source_strides(), 0, pixel < positions_of(shape_));
   }
   KILN_INLINE Term column(int channel) const {
-    return {last_at_most(channel, shape_.dest_channels(), Layer::kConfig.b) *
-            static_cast<Offset>(shape_.w_dest_stride())};
+    return Term::plain(channel * static_cast<Offset>(shape_.w_dest_stride()),
+                       channel < shape_.dest_channels());
   }
   KILN_INLINE Term a_depth(u32 index) const {
     const Point<int> tap = tap_at(index);
@@ -156,8 +151,7 @@ class WgradMatrices {
   }
 
   KILN_INLINE Term row(int k) const {
-    return {last_at_most(k, shape_.k, Layer::kConfig.a) *
-            static_cast<Offset>(shape_.extents.y_strides.channel)};
+    return Term::plain(k * static_cast<Offset>(shape_.extents.y_strides.channel), k < shape_.k);
   }
   KILN_INLINE Term column(u32 index) const {
     const Point<int> tap = filter_tap<int>(shape_, index / shape_.c);

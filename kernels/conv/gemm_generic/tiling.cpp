@@ -235,7 +235,8 @@ double sm_clocks(const Request& request, const Math& math, const Config& config,
   const double ctas =
       static_cast<double>(count_tiles(request.shape, config.rows, config.columns)) * layers;
   const double steps = std::ceil(static_cast<double>(count_steps(request, config.depth)) / layers);
-  const double per_sm = std::ceil(ctas / device.sm_count);
+  // A cluster lies within one GPC, so large ones leave SMs over.
+  const double per_sm = std::ceil(ctas / (device.sm_count * (config.split > 2 ? 0.915 : 1)));
   const double resident = std::min(
       {per_sm, 1.0 * config.resident,
        std::floor(1.0 * device.shared_per_sm / (config.shared_bytes() + kReservedShared))});
@@ -257,7 +258,16 @@ double sm_clocks(const Request& request, const Math& math, const Config& config,
   const double exchange =
       config.split > 1 ? kExchangeLatency / resident + sums / kExchangedSums : 0;
   const double ends = (1500 + 0.6 * sums / config.store_vector / config.split) / resident;
-  return per_sm * (steps * step + exchange + ends);
+  // A filter with no vectors is written in parts of sectors: all of it, if it is channels-first.
+  const bool scatters = !request.is_fprop() && slices == 1 && config.store_vector == 1;
+  const double partial = request.shape.w_strides.channel != 1 ? 1 : 8.0 / config.columns;
+  const double scatter = scatters ? partial * sums / config.split : 0;
+  // Phases differ in their taps, and the busiest SM has one of the longest.
+  const Shape& shape = request.shape;
+  const double longest = device::Phases(shape, device::Walks(shape), 0).taps() /
+                         (static_cast<double>(shape.taps()) / count_phases(shape));
+  const double tail = std::max(longest - 1, 0.0) * steps * step;
+  return per_sm * (steps * step + exchange + ends + scatter) + tail;
 }
 
 Cost estimate(const Request& request, const Math& math, double clocks) {

@@ -92,7 +92,10 @@ double l2_bytes(const Request& request, Multicast multicast, const Work& work) {
 // Of a store that has no vectors. It is slowest where each element has a sector of its own.
 double clocks_per_element(const Request& request) {
   const device::Strides strides = request.shape.dest_strides();
-  return strides.channel == 1 || (request.is_fprop() && strides.spatial[0] == 1) ? 0.25 : 1;
+  if (strides.channel == 1) return 0.25;
+  if (!request.is_fprop() || strides.spatial[0] != 1) return 1;
+  // Phases share their sectors, but are stored far apart in time.
+  return request.shape.transposed() && request.shape.axes[0].stride > 1 ? 1.1 : 0.5;
 }
 
 }  // namespace

@@ -71,6 +71,8 @@ std::string unrolling_refusal(const Request& request) {
   std::string why = stride_refusal(request);
   if (why.empty() || shape.groups != 1 || !packing_refusal(request).empty()) return why;
   if (shape.transposed() && shape.c < kFewChannels && shape.taps() > 1) return {};
+  // Where most phases have no tap, one pass writes their zeros and the results together.
+  if (count_phases(shape) > shape.taps() && shape.extents.x_strides.channel != 1) return {};
   if (is_matrix(request) && shape.y_pixels() <= 2 * i64{shape.k}) return {};
   return !request.is_fprop() && request.tf32 && request.x->id != kWorkspace ? "" : why;
 }

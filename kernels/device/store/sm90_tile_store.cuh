@@ -306,19 +306,39 @@ class TileStore {
           acc[first / 2 + i];
     }
     sync();
-    const auto finish = [&](int row, int column) {
-      const auto values = *reinterpret_cast<const Vector<float, kVector>*>(&piece[column][row]);
-      const Location location = locate(to, block, row, first + column);
-      if (location.valid) epilogue_.finish(values, location);
-    };
     if constexpr (kAlongPixels) {
-#pragma unroll(Layer::kEpilogue.activation <= Activation::kLeakyRelu ? 4 : 1)
-      for (int pass = 0; pass < kBlockRows; pass += kWarpgroup / kPiece)
-        finish(pass + thread() / kPiece, thread() % kPiece);
+      store_along_pixels(piece[thread() % kPiece], to, block, first + thread() % kPiece);
     } else {
+      const int row = thread() % kThreadsPerColumn * kVector;
 #pragma unroll(Layer::kEpilogue.raw ? 4 : 1)
-      for (int pass = 0; pass < smaller(+kPiece, kColumns - first); pass += kColumnsPerPass)
-        finish(thread() % kThreadsPerColumn * kVector, pass + thread() / kThreadsPerColumn);
+      for (int pass = 0; pass < smaller(+kPiece, kColumns - first); pass += kColumnsPerPass) {
+        const int column = pass + thread() / kThreadsPerColumn;
+        const auto values = *reinterpret_cast<const Vector<float, kVector>*>(&piece[column][row]);
+        const Location location = locate(to, block, row, first + column);
+        if (location.valid) epilogue_.finish(values, location);
+      }
+    }
+  }
+
+  // A thread keeps one pixel. It reads four channels at a time, which has no bank conflicts.
+  template <class Destination>
+  KILN_INLINE void store_along_pixels(const float* staged, const Destination& to, int block,
+                                      int column) const {
+    using Z = typename Epilogue<Layer>::Z;
+    const RowBlock rows = to.block(first_block() + block);
+    const Location top = locate(to, block, 0, column);
+    const int count = top.valid ? rows.channels - rows.channel : 0;
+#pragma unroll 1
+    for (int row = thread() / kPiece * 4; row < kBlockRows; row += kWarpgroup / kPiece * 4) {
+      const auto four = *reinterpret_cast<const Vector<float, 4>*>(staged + row);
+      Vector<float, 1> values[] = {{four[0]}, {four[1]}, {four[2]}, {four[3]}};
+      epilogue_.finish(
+          values,
+          [&](int i) { return Z{row + i < count, epilogue_.z() + top.z + (row + i) * z_stride_}; },
+          [&](int i, const Vector<float, 1>& result) {
+            store_if(row + i < count, epilogue_.out() + top.out + (row + i) * out_stride_,
+                     narrowed<Out>(result));
+          });
     }
   }
 

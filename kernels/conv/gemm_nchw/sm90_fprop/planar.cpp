@@ -208,8 +208,12 @@ Cost estimate(const Request& request, const Config& config) {
   const double accumulators =
       static_cast<double>(count_phases(shape)) * config.rows() * config.columns;
   const double end = 300 + accumulators / rate;
-  return filter.cost() + Cost(request.device, {KernelKind::kNchwFprop, rounds * (loop + end),
-                                               request.bytes_moved()});
+  // Few taps hide neither the start of each phase nor the work on a ragged patch.
+  const double exposed =
+      (count_phases(shape) > 1 ? 1.2 : 1) * (config.patch.ragged && shape.taps() == 1 ? 1.3 : 1);
+  return filter.cost() +
+         Cost(request.device,
+              {KernelKind::kNchwFprop, rounds * (loop + end) * exposed, request.bytes_moved()});
 }
 
 std::optional<Steps> build(Config config, const Request& original) {
