@@ -32,10 +32,12 @@ constexpr double kDerivativeClocks = 6;
 constexpr double kL2Latency = 600;
 
 // For each of a transformer's values and stages. A lone warp issues far less than once a clock.
-constexpr double kTransformClocks = 16;
+constexpr double kTransformClocks = 14;
 constexpr double kTransformLatency = 300;
-// The share of the transformers' time that the MMAs lose too, to shared memory and the power limit.
+// The share of the transformers' time that the MMAs lose too, to shared memory, and of their
+// activation's, to the power limit.
 constexpr double kTransformDrag = 0.1;
+constexpr double kActivationDrag = 0.6;
 
 // What a quarter of an SM takes for a warp's values. A special function takes 8 clocks.
 double activation_clocks(device::Activation activation, std::string_view expression) {
@@ -45,14 +47,20 @@ double activation_clocks(device::Activation activation, std::string_view express
   return activation == kExpression ? 6 : activation <= kRelu ? 0 : 2;
 }
 
+struct TransformClocks {
+  double own = 0;
+  double drag = 0;  // on the MMAs
+};
+
 // For a step's pixels.
-double transform_clocks(const Request& request, const Tiling& tiling, const Work& work) {
-  if (tiling.transformers == 0) return 0;
-  const ProloguePart& prologue = *request.prologue;
-  const double each =
-      kTransformClocks + activation_clocks(prologue.config.activation, prologue.expression);
-  return work.column_bytes / request.element_bytes() / 32 * each / tiling.transformers +
-         kTransformLatency / work.steps_per_load;
+TransformClocks transform_clocks(const Request& request, const Tiling& tiling, const Work& work) {
+  if (tiling.transformers == 0) return {};
+  const double values = work.column_bytes / request.element_bytes() / 32;  // of a warp's
+  const double activation =
+      activation_clocks(request.prologue->config.activation, request.prologue->expression);
+  const double own = values * (kTransformClocks + activation) / tiling.transformers +
+                     kTransformLatency / work.steps_per_load;
+  return {own, kTransformDrag * own + kActivationDrag * values * activation / 4};
 }
 
 // What the epilogue adds to a plain store, for each column of a block, whose 64 values are half a
@@ -121,9 +129,9 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   const double mmas = work.depth * tiling.tile_blocks();
   const double arriving = work.row_bytes + work.column_bytes;
   const double in_flight = tiling.stages * (two_ctas ? 2 : 1);
-  const double transform = transform_clocks(request, tiling, work);
+  const auto [transform, drag] = transform_clocks(request, tiling, work);
   double loop =
-      steps * transform * kTransformDrag +
+      steps * drag +
       steps *
           overlapped<3>({mmas * tiling.columns / 2,
                          (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + arriving) /

@@ -88,12 +88,10 @@ int chunk_bytes(const Request& request) {
   const i64 bytes = i64{request.shape.source_channels()} * request.element_bytes();
   // A chunk that ran on into the next group would bring its NaNs along.
   if (request.shape.groups > 1) return static_cast<int>(std::gcd(bytes, kSwizzleBytes));
-  // Narrower chunks mean more steps, so they must save a good part of the arithmetic.
-  int best = kSwizzleBytes;
-  for (const int narrower : {64, 32}) {
-    if (5 * round_up<i64>(bytes, narrower) <= 4 * round_up<i64>(bytes, best)) best = narrower;
-  }
-  return best;
+  if (bytes <= 64) return bytes <= 32 ? 32 : 64;
+  // Narrow chunks are slow to load and mean more steps. They pay only where they fit exactly, and
+  // wide ones would leave a quarter of each tap's stages empty.
+  return bytes == 192 && request.shape.taps() > 1 ? 64 : kSwizzleBytes;
 }
 
 WindowStream WindowStream::of_source(const Request& request) {

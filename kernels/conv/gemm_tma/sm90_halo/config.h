@@ -15,10 +15,8 @@ struct Config {
   int patch_height = 10;
   int patches = 2;
   bool keeps_filter = false;  // it has a stage for every step, and is loaded once
-  // Tiles run through the depths before they move down, so that the L2 still has the planes' rows.
-  bool in_bands = false;
   KILN_FIELDS(tiling, chunk_bytes, filter_transposed, width, height, patch_width, patch_height,
-              patches, keeps_filter, in_bands);
+              patches, keeps_filter);
 
   // Columns normally run on through the halo, whose share of them is thrown away. A tile 8 wide
   // wastes none, because wgmma takes any distance between groups of 8 columns.

@@ -150,15 +150,6 @@ double mean_depth_taps(const device::Shape& shape) {
   return taps / ceil_div(planes - stride / 2, stride);
 }
 
-// Whole planes share the work out more evenly, so bands are for those that outgrow the L2.
-bool goes_in_bands(const Request& request) {
-  constexpr i64 kMostPlaneBytes = 8 << 20;
-  const device::Shape& shape = request.shape;
-  return shape.axes[2].filter > 1 && shape.source_size(0) * shape.source_size(1) *
-                                             shape.source_channels() * request.element_bytes() >
-                                         kMostPlaneBytes;
-}
-
 std::optional<Steps> build(Config config, const Request& original) {
   if (!fit(config, original)) return std::nullopt;
   const auto tiles = count_tiles(original.shape, config);
@@ -189,7 +180,6 @@ std::vector<Variant> variants(const Request& request) {
       config.tiling = arrangement;
       config.tiling.columns = config.columns();
       config.tiling.run = ceil_div<int>(arrangement.run, plane_taps(shape));
-      config.in_bands = goes_in_bands(request);
       const auto tiles = count_tiles(shape, config);
       const int patches = count_patches(request, config);
       if (!hopper::is_viable(config.tiling, tiles, patches) || !fit(config, request)) continue;

@@ -169,11 +169,8 @@ class Operands {
  private:
   KILN_INLINE Point<int> corner(int column) const {
     constexpr Config config = kConfig;
-    constexpr int kSecond = config.in_bands ? 2 : 1;
-    Point<int> point =
-        unflatten(column, tiles_on(shape_, config, 0), tiles_on(shape_, config, kSecond),
-                  tiles_on(shape_, config, 3 - kSecond));
-    if constexpr (config.in_bands) point = {point.outer, {point.at[0], point.at[2], point.at[1]}};
+    Point<int> point = unflatten(column, tiles_on(shape_, config, 0), tiles_on(shape_, config, 1),
+                                 tiles_on(shape_, config, 2));
     point.at[0] *= config.width;
     point.at[1] *= config.height;
     return point;
