@@ -90,7 +90,13 @@ TEST(Compile, AroundTheTmaKernels) {
   grouped.statistics = {Per::kImageAndChannel, 32};
   normed.w[0] = 96;
   normed.channel_norm = {Norm::kLayer, true, true, Activation::kSilu};
-  expect_clean("h100", {{grouped, "halo", "transform2"},
+  const Layer doubling{.pass = Pass::kBackwardData,
+                       .x = {1, 256, 1024, 1024},
+                       .w = {256, 256, 4, 4},
+                       .window = {.stride = {2}, .pad_low = {1}},
+                       .epilogue = {.bias = true}};
+  expect_clean("h100", {{doubling, "im2col", "128x192/pingpong"},
+                        {grouped, "halo", "transform2"},
                         {grouped, "halo", "transform6"},
                         {grouped, "im2col", "", true},
                         {normed, "halo", "pingpong"}});

@@ -53,9 +53,10 @@ bool stages_whole_tile(const Request& request) {
 
 // Enough not to spill. Run-time sizes and strides take registers, as does each block's bias.
 int spare_registers(const Request& request, int blocks) {
+  const bool special_functions = request.epilogue.activation > device::Activation::kLeakyRelu;
   return (request.runtime_shapes ? 64 : 40) + (blocks > 2 ? 8 : 0) +
-         (request.epilogue.residual ? 8 : 0) + (request.second ? 16 + 4 * blocks : 0) +
-         (request.sums_pixels() ? 8 : 0);
+         (request.epilogue.residual || special_functions ? 8 : 0) +
+         (request.second ? 16 + 4 * blocks : 0) + (request.sums_pixels() ? 8 : 0);
 }
 
 // Transformers fill up the producers' warpgroup, or that and another.

@@ -214,8 +214,11 @@ class TmaGemm {
   template <class Issued>
   KILN_INLINE void multiply(Sums& acc, const Tile& tile, int consumer, Issued issued) {
     // The first wgmma ignores their values, but ptxas would keep them all through the epilogue.
-    if constexpr (kHasStatistics<typename Layer::Last> || kHasChannelNorm<Layer> ||
-                  kHasDerivative<Layer>) {
+    // That spills if the epilogue is long, or can also be reached from an empty tile.
+    constexpr bool kClears =
+        Operands::kMayBeEmpty || Layer::Last::kEpilogue.activation > Activation::kLeakyRelu ||
+        kHasStatistics<typename Layer::Last> || kHasChannelNorm<Layer> || kHasDerivative<Layer>;
+    if constexpr (kClears) {
       clear(acc);
       pin(acc);
     } else {
