@@ -391,8 +391,10 @@ TEST(Selection, LongStridesAreFoldedIntoChannels) {
               .window = {.stride = {100}},
               .layout = Layout::kChannelsFirst};
   EXPECT_EQ(best(layer, "h100"), "folded");
-  // An inverse STFT, whose one channel would fill no MMA.
+  // Phases would store single pixels, a stride apart.
   layer.pass = Pass::kBackwardData;
+  EXPECT_EQ(best(layer, "h100"), "folded");
+  // An inverse STFT, whose one channel would fill no MMA.
   layer.x[1] = layer.w[1] = 1;
   EXPECT_THAT(best(layer, "h100"), ::testing::AnyOf("folded", "unrolled"));
 }
