@@ -55,7 +55,9 @@ bool stages_whole_tile(const Request& request) {
 int spare_registers(const Request& request, int blocks) {
   const bool special_functions = request.epilogue.activation > device::Activation::kLeakyRelu;
   return (request.runtime_shapes ? 64 : 40) + (blocks > 2 ? 8 : 0) +
-         (request.epilogue.residual || special_functions ? 8 : 0) +
+         (special_functions           ? 16
+          : request.epilogue.residual ? 8
+                                      : 0) +
          (request.second ? 16 + 4 * blocks : 0) + (request.sums_pixels() ? 8 : 0);
 }
 
