@@ -119,8 +119,9 @@ TEST_F(PlanTest, TheEnvironmentCanTurnTf32Off) {
     KernelManager manager(kUncached);
     const std::string name = Plan(manager, layer).name();
     const MathMode math = rank(layer, manager.device())[0].math;
+    const std::string strict = Plan(manager, Layer{.type = DataType::kF32}).name();
     unsetenv("NVIDIA_TF32_OVERRIDE");
-    return std::pair(name.starts_with("fma:"), math);
+    return std::pair(name == strict, math);
   };
   EXPECT_EQ(planned("0"), std::pair(true, MathMode::kStrict));
   EXPECT_EQ(planned("1"), std::pair(false, MathMode::kAllowTf32));
