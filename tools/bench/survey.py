@@ -107,10 +107,10 @@ def pick(options: argparse.Namespace) -> int:
 
 
 def summary(rows: list[Json]) -> str:
-    """For each suite: all its passes, and then those of each type and layout."""
+    """For each suite: all its passes, then those of each type and layout, and of each pass."""
     groups: dict[tuple[str, str], list[Json]] = {}
     for row in rows:
-        for kind in "all", f"{row['workload']['dtype']}, {row['layout']}":
+        for kind in "all", f"{row['workload']['dtype']}, {row['layout']}", row["pass"]:
             groups.setdefault((row["suite"], kind), []).append(row)
     lines: list[list[object]] = []
     for key, group in sorted(groups.items()):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +54,9 @@ class Layer(NamedTuple):
         axes = zip(self.input, self.filter, self.stride, self.pad, self.dilation, strict=True)
         pixels = math.prod((i + 2 * p - (t - 1) * d - 1) // s + 1 for i, t, s, p, d in axes)
         return self.n * self.k * pixels
+
+
+COLUMNS = ["suite", "name", *Layer._fields, "dtype", "layout", "passes"]
 
 
 class Origin(NamedTuple):
@@ -130,13 +134,16 @@ def passes_of(layers: dict[Layer, Origin]) -> list[Pass]:
 
 
 def read_passes(path: Path) -> list[Pass]:
+    rows = read_rows(path)
+    for row in rows:
+        if set(row) != set(COLUMNS) or not set(row["passes"].split("+")) <= set(PASSES):
+            sys.exit(f"{path}: the survey takes plain passes, in the columns {','.join(COLUMNS)}")
     return [
         Pass(row["suite"], row["name"], Layer.parse(row), row["dtype"], row["layout"], kind)
-        for row in read_rows(path)
+        for row in rows
         for kind in row["passes"].split("+")
     ]
 
 
 def write_passes(path: Path, passes: Iterable[Pass]) -> None:
-    heading = ["suite", "name", *Layer._fields, "dtype", "layout", "passes"]
-    write_rows(path, heading, (each.cells() for each in passes))
+    write_rows(path, COLUMNS, (each.cells() for each in passes))
