@@ -9,6 +9,24 @@ namespace kiln::device {
 template <class Real>
 using GradientSums = Vector<Real, 2>;
 
+// The normal distribution plus v times its density, for a result of type T. For 16 bits, both come
+// from one exponential, by formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7.
+template <class T>
+KILN_INLINE Accumulator<T> gelu_slope(Accumulator<T> v) {
+  using Real = Accumulator<T>;
+  constexpr Real kPeak = 0.39894228040143267794;
+  if constexpr (sizeof(T) <= 2) {
+    float bell, t;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(bell) : "f"(v * v * -0.7213475204444817f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(1 + 0.2316419f * fabsf(v)));
+    const float high = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
+    const float tail = t * (0.31938153f + t * (-0.356563782f + t * high));
+    return v < 0 ? kPeak * bell * (v + tail) : 1 + kPeak * bell * (v - tail);
+  } else {
+    return erfc(v * Real(-0.70710678118654752440)) / 2 + v * kPeak * exp(v * v / -2);
+  }
+}
+
 // g times the derivative at `v`, which is the activation's argument or else its result. Where the
 // activation is flat, even an infinite g gives zero, as in PyTorch.
 template <Activation kKind, bool kFromResult, class T>
@@ -26,10 +44,7 @@ KILN_INLINE Accumulator<T> times_derivative(Accumulator<T> g, Accumulator<T> v,
     const Real y = kFromResult ? v : activated<kKind, T>(v, 0);
     return g * ((kKind == kTanh ? 1 + y : y) * (1 - y));
   }
-  if constexpr (kKind == kGelu) {
-    const Real density = Real(0.39894228040143267794) * exp(v * v / -2);
-    return g * (erfc(v * Real(-0.70710678118654752440)) / 2 + v * density);
-  }
+  if constexpr (kKind == kGelu) return g * gelu_slope<T>(v);
   if constexpr (kKind == kSilu) {
     const Real sigmoid = activated<kSigmoid, T>(v, 0);
     return g * (sigmoid * (1 + v * (1 - sigmoid)));
