@@ -247,17 +247,42 @@ def distances(ours, exact):
     return torch.stack([(ours[name] - each).norm() / each.norm() for name, each in exact.items()])
 
 
-def test_autocast_gives_gradients_in_f32_that_are_as_accurate():
-    model = randomised(nn.Sequential(Block(), conv(), nn.GroupNorm(2, C), nn.SiLU(), conv()))
-    exact, stock, result = copy.deepcopy(model), copy.deepcopy(model), rewritten(model)
-    batches = [torch.randn(8, C, 9, 9, device=DEVICE)]
-    ours = state_after(model, result.call, batches, torch.bfloat16)[1]
+def as_accurate_as_autocast(model, call, shape):
+    exact, stock = copy.deepcopy(model), copy.deepcopy(model)
+    batches = [torch.randn(shape, device=DEVICE)]
+    ours = state_after(model, call, batches, torch.bfloat16)[1]
     theirs = state_after(stock, stock, batches, torch.bfloat16)[1]
     exact = state_after(exact, exact, batches)[1]
     assert distances(ours, exact).mean() < 1.5 * distances(theirs, exact).mean()
+
+
+def test_autocast_gives_gradients_in_f32_that_are_as_accurate():
+    model = randomised(nn.Sequential(Block(), conv(), nn.GroupNorm(2, C), nn.SiLU(), conv()))
+    result = rewritten(model)
+    as_accurate_as_autocast(model, result.call, (8, C, 9, 9))
     assert fused(result, "filter gradient") == ["f32 result"] * 4
     assert fused(result, "forward") == ["statistics"] * 3 + [""]
     assert fused(result, "data gradient")[-1] == f"derivative(silu), {SUMS}"
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = conv(c=8, k=8, groups=8)
+        self.mlp = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+
+    def forward(self, x):
+        return x + self.mlp(self.conv(x).movedim(1, -1).contiguous()).movedim(-1, 1)
+
+
+def test_a_linear_layers_data_gradient_takes_a_derivative():
+    result = rewritten(model := randomised(Mixer()))
+    as_accurate_as_autocast(model, result.call, (8, 8, 9, 7))
+    assert fused(result, "data gradient")[0] == "derivative(gelu), bias sum"
+    products = [node for node in result.graphs[1].nodes if operation(node) == "mm"]
+    assert len(products) == 3
+    (casts,) = (node for node in result.graphs[0].nodes if operation(node) == "_foreach_copy")
+    assert len(casts.args[1]) == 5  # the convolution reads its bias in f32
 
 
 def overflows(model, call):
@@ -325,6 +350,16 @@ def test_a_channels_first_model_through_inductor(axes):
     with counting() as calls:
         same_as_eager(model, torch.compile(model, backend="kiln"), (2, C, *[6] * axes))
     assert (calls.kiln, calls.pytorch) == (15, 0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_linear_layer_through_inductor(dynamic):
+    model = randomised(Mixer())
+    compiled = torch.compile(model, backend="kiln", dynamic=dynamic)
+    with counting() as calls:
+        as_accurate_as_autocast(model, compiled, (8, 8, 9, 7))
+    assert calls.kiln == 4
 
 
 @needs_gpu

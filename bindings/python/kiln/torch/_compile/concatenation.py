@@ -5,14 +5,14 @@ Here a result has the strides of its slice from the start, so anything else may 
 """
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import fx
 
 from kiln.torch._compile import inductor
 from kiln.torch._compile.inductor import Buffer
-from kiln.torch._compile.layouts import channels_last_strides, viewed
+from kiln.torch._compile.layouts import channels_last_strides, readers
 from kiln.torch._fused import Layer, fused_convolution
 
 aten = torch.ops.aten
@@ -39,11 +39,6 @@ def _rejoined(parts: Sequence[fx.Node], axis: int) -> list[fx.Node]:
         if along and chunks == [(split, index) for index in range(count)]:
             joined[-count:] = [split.args[0]]
     return joined
-
-
-def _readers(node: fx.Node) -> Iterator[fx.Node]:
-    for user in node.users:
-        yield from _readers(user) if viewed(user) is node else (user,)
 
 
 def _is_layer_result(node: fx.Node) -> bool:
@@ -101,7 +96,7 @@ def plan_concatenations(graph: fx.Graph) -> None:
             if own.has_room_for(index) and "kiln_slice" not in part.meta
         ]
         # Inductor's own readers would take the other parts from where they are.
-        in_memory = any(reader.target is fused_convolution for reader in _readers(node))
+        in_memory = any(reader.target is fused_convolution for reader in readers(node))
         if not free or not (in_memory or len(free) == len(own.parts)):
             continue
         for index in free:
@@ -117,8 +112,8 @@ def claim_slice(results: fx.Node, index: int) -> Sequence[int] | None:
             continue
         own, place = part.meta["kiln_slice"]
         # This is asked last, since Inductor's final passes make some operators work in place.
-        shared = any(map(inductor.may_mutate, (*_readers(part), *_readers(own.node))))
-        if not shared and all(reader.op != "output" for reader in _readers(part)):
+        shared = any(map(inductor.may_mutate, (*readers(part), *readers(own.node))))
+        if not shared and all(reader.op != "output" for reader in readers(part)):
             own.claimed.add(place)
             return own.strides
     return None

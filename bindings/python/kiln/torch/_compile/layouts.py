@@ -40,6 +40,12 @@ def viewed(node: fx.Node) -> fx.Node | None:
     return node.args[0] if picks or inductor.is_view(node) else None
 
 
+def readers(node: fx.Node) -> Iterator[fx.Node]:
+    """Those of its views too."""
+    for user in node.users:
+        yield from readers(user) if viewed(user) is node else (user,)
+
+
 def channels_last_strides(shape: Sequence[int]) -> list[int]:
     strides, step = [0] * len(shape), 1
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from kiln.torch._compile import layouts
 from kiln.torch._compile.nodes import equal, fake, shape
 from kiln.torch._compile.sizes import detach_sizes
-from kiln.torch._compile.training import activations, fusions, norms, pooling
+from kiln.torch._compile.training import activations, batches, fusions, linears, norms, pooling
 from kiln.torch._compile.training.edits import drop_copies
 from kiln.torch._compile.training.passes import FILTER_GRADIENT, FORWARD, Passes
 from kiln.torch._fused import fused_convolution
@@ -31,6 +31,7 @@ def rewrite(graph: Graph) -> list[Fusion]:
     if not passes.taken:
         return passes.notes()
     drop_copies(graph)
+    linears.restate_data_gradients(graph, passes)
     graph.eliminate_dead_code()
 
     # Where two results are added, the later one takes the other as its residual.
@@ -46,7 +47,7 @@ def rewrite(graph: Graph) -> list[Fusion]:
     ]
     gradients = [site for site in passes.taken if site.takes_derivative()]
     for site in gradients:
-        fusions.fuse_derivative(site, passes, restated)
+        fusions.fuse_derivative(site, restated)
     for forward in restated:
         fusions.recompute_slope(forward)
         norms.restate_backward(forward, None)
@@ -75,5 +76,6 @@ def _share_copies(graph: Graph) -> None:
 def finish(graph: Graph) -> None:
     """Call it once the graph has its final strides and operators."""
     _share_copies(graph)
-    norms.update_buffers_together(graph)
+    batches.gather_casts(graph)
+    batches.gather_buffer_updates(graph)
     pooling.restate_max_pools(graph)

@@ -1,5 +1,7 @@
 """Replaces tensors, and removes the copies that lie between one layer and the next."""
 
+import operator
+
 from torch.fx import Graph, Node
 
 from kiln.torch._compile import layouts
@@ -15,8 +17,10 @@ from kiln.torch._compile.nodes import (
     shape,
 )
 from kiln.torch._compile.sizes import detach_sizes
-from kiln.torch._compile.views import is_reshape
+from kiln.torch._compile.views import is_reshape, is_view
 from kiln.torch._fused import fused_convolution
+
+PRODUCTS = "mm", "addmm"
 
 
 def is_conversion(node: Node) -> bool:
@@ -34,6 +38,14 @@ def unwidened(node: Node) -> Node:
 
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def is_stored(node: Node) -> bool:
+    """Whether it is a layer's result, which is in memory whatever Inductor fuses."""
+    while is_view(node):
+        node = node.args[0]
+    is_item = node.target is operator.getitem
+    return node.args[0].target is fused_convolution if is_item else operation(node) in PRODUCTS
 
 
 def reshaped_like(node: Node, other: Node) -> Node:

@@ -8,9 +8,9 @@ from kiln.torch._compile import layouts
 from kiln.torch._compile.nodes import argument, aten, converted, fake, is_tensor, same_sizes, shape
 from kiln.torch._compile.training import activations, norms
 from kiln.torch._compile.training.activations import PIECEWISE_LINEAR, Backward
-from kiln.torch._compile.training.edits import only_user, substitute, unwidened
+from kiln.torch._compile.training.edits import is_stored, only_user, substitute, unwidened
 from kiln.torch._compile.training.norms import Restated
-from kiln.torch._compile.training.passes import Pass, Passes, widened
+from kiln.torch._compile.training.passes import Pass, widened
 from kiln.torch._fused import Derivative
 
 _NORM_VECTORS = "norm_weight_gradient", "norm_bias_gradient", "next_p", "next_q", "next_r"
@@ -65,9 +65,7 @@ def _activation_after(site: Pass) -> Backward | None:
     return found if found and found.node.args[0] is gradient else None
 
 
-def _derivative(
-    found: Backward, forward: Restated | None, passes: Passes
-) -> Derivative[Node] | None:
+def _derivative(found: Backward, forward: Restated | None) -> Derivative[Node] | None:
     """Reads only tensors that the backward pass keeps anyway, and as few as it can."""
     activation, point = found.activation, found.point
     source: Node | None = point
@@ -75,13 +73,13 @@ def _derivative(
         source = point.args[0] if activations.forward(point) == activation else None
     if forward and source is forward.result:
         return Derivative(activation, raw=forward.norm.raw, a=forward.a, b=forward.b)
-    is_linear, producer = activation.name in PIECEWISE_LINEAR, passes.producer(point)
-    if found.at_result or (is_linear and producer):
+    is_linear = activation.name in PIECEWISE_LINEAR
+    if found.at_result or (is_linear and is_stored(point)):
         return Derivative(activation, activated=point)
     if is_linear:
         results = (user for user in point.users if activations.forward(user) == activation)
         return next((Derivative(activation, activated=result) for result in results), None)
-    return Derivative(activation, raw=point) if producer else None
+    return Derivative(activation, raw=point) if is_stored(point) else None
 
 
 def _add_norm(derivative: Derivative[Node], forward: Restated) -> None:
@@ -99,11 +97,11 @@ def _norm_reading(gradient: Node, site: Pass, restated: Sequence[Restated]) -> R
     return next((each for each in readers if _alike(each.norm.raw, site.y)), None)
 
 
-def fuse_derivative(site: Pass, passes: Passes, restated: list[Restated]) -> None:
+def fuse_derivative(site: Pass, restated: list[Restated]) -> None:
     """A norm whose backward it restates is removed from the list."""
     found = _activation_after(site)
     forward = _norm_reading(found.node if found else site.y, site, restated)
-    derivative = _derivative(found, forward, passes) if found else Derivative()
+    derivative = _derivative(found, forward) if found else Derivative()
     if not derivative or not (found or forward):
         return
     tensors = derivative.raw, derivative.activated

@@ -4,11 +4,10 @@ Neither fixes a layout, and a convolution can give the vectors of each.
 """
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from kiln.torch._compile import layouts
 from kiln.torch._compile.nodes import (
@@ -38,7 +37,7 @@ _TRACKED = aten._native_batch_norm_legit_functional.default
 _UNTRACKED = aten._native_batch_norm_legit.no_stats
 _GROUP = aten.native_group_norm.default
 _BACKWARD = {aten.native_batch_norm_backward.default, aten.native_group_norm_backward.default}
-_RUNNING = "kiln_running"  # marks the new value of a running statistic
+RUNNING = "kiln_running"  # marks the new value of a running statistic
 OPERATORS = {_TRACKED, _UNTRACKED, _GROUP, *_BACKWARD}
 
 
@@ -161,7 +160,7 @@ def restate_forward(norm: Norm, producer: Pass | None) -> Restated:
             *_, old_mean, old_variance, _, momentum, _ = norm.node.args
             terms = old_mean, old_variance, raw, mean, variance, momentum
             news[3], news[4] = layouts.trace(graph, formulas.running, *terms)
-            news[3].meta[_RUNNING] = news[4].meta[_RUNNING] = True
+            news[3].meta[RUNNING] = news[4].meta[RUNNING] = True
     for index in news.keys() & items.keys():
         substitute(items[index], news[index])
     return Restated(norm, mean, variance, a, b, result)
@@ -214,24 +213,3 @@ def restate_backward(forward: Restated, vectors: Sequence[Node] | None) -> None:
         is_repeated = index and not equal(fake(item).numel(), shape(raw)[1])
         old = (is_repeated and _summed_over_images(item, raw)) or item
         substitute(old, (raw_gradient, *vectors)[index])
-
-
-def _updates_norm(update: Node) -> bool:
-    """Of the buffers, such a value reads only its own, so the updates can run in any order."""
-    buffer, value = update.args[:2]
-    counts = value.target is aten.add.Tensor and value.args == (buffer, 1) and not shape(buffer)
-    is_forward = update.meta.get("partitioner_tag") == "must_be_in_forward"
-    return is_forward and (counts or _RUNNING in value.meta)
-
-
-def update_buffers_together(graph: Graph) -> None:
-    """Each batch norm has three, and Inductor would give each a kernel."""
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    updates = sorted(filter(_updates_norm, copies))
-    if not updates or max(node.args[1] for node in updates) > updates[0]:
-        return
-    buffers, values = ([node.args[side] for node in updates] for side in (0, 1))
-    with graph.inserting_before(updates[0]):
-        together = layouts.call(graph, aten._foreach_copy.default, buffers, values)
-        for index, node in enumerate(updates):
-            node.update_arg(1, layouts.call(graph, operator.getitem, together, index))

@@ -108,7 +108,7 @@ class Passes:
         self._names: dict[Node, str] = {}  # by filter
         for node in list(graph.nodes):
             if node.target is aten.convolution.default:
-                self._take_forward(node)
+                self.take_convolution(node, FORWARD)
             elif node.target is aten.convolution_backward.default:
                 self._take_backward(node)
 
@@ -130,13 +130,13 @@ class Passes:
             self._refused.append(Fusion(f"{name} {kind}", "", f"left to PyTorch: {doubt}"))
         return not doubt
 
-    def _take_forward(self, node: Node) -> None:
+    def take_convolution(self, node: Node, kind: str) -> None:
         x, weight, bias, *window = node.args
         name, layer = layer_name(node), plain_layer(x, weight, window)
         self._names[weight] = name
-        if self._allows(name, FORWARD, layer, node) and layer:
+        if self._allows(name, kind, layer, node) and layer:
             layer.epilogue.bias = bias and _as_given(bias)
-            self._taken.append(Pass(name, FORWARD, node, layer, None))
+            self._taken.append(Pass(name, kind, node, layer, None))
 
     def _take_backward(self, node: Node) -> None:
         gradient, x, weight, _, *window, _ = node.args
