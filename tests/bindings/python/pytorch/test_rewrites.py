@@ -95,6 +95,16 @@ def test_activations_are_known_by_their_values():
     assert before == [f"prologue({name})" for name in names[1::4]]
 
 
+def test_a_margin_from_an_activations_limit_is_kept():
+    cases = [
+        lambda v: v.relu() + 1e-12,
+        lambda v: v.clamp(min=1e-13),
+        lambda v: v.tanh() * (1 - 5e-7),
+        lambda v: v.clamp(-3e38, 3e38),
+    ]
+    assert set(each_alone(lambda f, x, w, *_: f(conv(x, w)), cases)) == {"expression"}
+
+
 def test_epilogues():
     cases = [
         lambda y, x, g, b: F.batch_norm(y, b, g, g, b).relu(),
@@ -255,7 +265,7 @@ def test_what_only_looks_like_a_channel_norm_stays():
 def test_group_and_instance_norms_leave_nothing_between_layers(sizes, batch):
     def function(x, w, g, b):
         x = conv(F.silu(F.group_norm(conv(x, w), 2, g, b, 0.1)), w) + x
-        x = conv(F.leaky_relu(F.instance_norm(x, weight=g, bias=b)), w)
+        x = conv(F.leaky_relu_(F.instance_norm(x, weight=g, bias=b)), w)
         return conv(by_hand(x, list(range(2, x.dim())), 0.1), w)
 
     assert fused(function, inputs(*sizes, batch=batch)) == [
@@ -351,7 +361,9 @@ def test_a_note_names_its_module():
 
 def test_what_is_padding_at_one_size_only_stays():
     def function(x, w):
-        return conv(torch.cat([x[..., 6:7], x], -1), w, padding=0)
+        clamped = torch.arange(-1, x.shape[2] + 1).clamp(0, 6)
+        cases = torch.cat([x[..., 6:7], x], -1), x.roll(7, 2), x[..., clamped]
+        return [conv(case, w, padding=0) for case in cases]
 
     x, w, *_ = inputs(7)
     torch._dynamo.mark_dynamic(x, 2)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 # An expression can't name a value, so each reuse of one doubles its text.
 _LONGEST_EXPRESSION = 2000
 _LARGEST_LITERAL = torch.finfo(torch.float32).max
-_FAR = 1e30
+_FAR = 1e40  # past every f32, so it stands for infinity
 
 # The library's activations, as PyTorch computes them.
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
@@ -76,14 +76,20 @@ def named(steps: Sequence[Step]) -> Activation | None:
         constants = [number(each) or 0.0 for node in nodes for each in node.args]
         corners = torch.tensor(constants, dtype=torch.float64)
         x = torch.cat([_probes(), corners * (1 - 1e-9), corners, corners * (1 + 1e-9)])
-        y = _evaluate(steps, x)
-        matches = functools.partial(torch.allclose, y, rtol=1e-6, atol=1e-12, equal_nan=True)
+        # However small, a margin from zero or from a limit is what keeps a later logarithm finite.
+        limits = x.new_tensor([-_FAR, 0, _FAR])
+        y, at_limits = _evaluate(steps, x), _evaluate(steps, limits)
+
+        def matches(function: Callable[..., Tensor], *rest: float) -> bool:
+            close = torch.allclose(y, function(x, *rest), rtol=1e-6, atol=1e-12, equal_nan=True)
+            return close and torch.allclose(at_limits, function(limits, *rest), rtol=1e-12, atol=0)
+
         for name, plain in _PLAIN.items():
-            if matches(plain(x)):
+            if matches(plain):
                 return Activation(name)
         for name, (function, point, sign) in _WITH_COEFFICIENT.items():
             coefficient = sign * _evaluate(steps, x.new_tensor(point)).item()
-            if 0 < coefficient < _FAR and matches(function(x, coefficient)):
+            if 0 < coefficient < _FAR and matches(function, coefficient):
                 return Activation(name, coefficient)
     return None
 

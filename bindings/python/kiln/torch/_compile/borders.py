@@ -7,13 +7,14 @@ compared with those of every border that the library has.
 
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from kiln.torch._compile.inductor import another_example
 from kiln.torch._compile.nodes import (
     Size,
     argument,
@@ -34,6 +35,7 @@ from kiln.torch._compile.views import is_copy, is_reshape, uncopied
 Picks = list[Tensor]
 ZERO, UNSET = -1, -2
 _LARGEST_FACTOR = 1024  # of upsampling
+_PADDINGS = "zeros", "replicate", "reflect", "circular"
 
 
 class Move(NamedTuple):
@@ -58,19 +60,19 @@ def _require(condition: object) -> None:
         raise _UnknownError
 
 
-def _known(value: object) -> Any:  # noqa: ANN401
+def _known(value: object, value_of: Callable[[Size], Any] = example) -> Any:  # noqa: ANN401
     """An argument's value, if it follows from sizes alone."""
     if not isinstance(value, Node):
         return value
     if not is_tensor(value):
         _require(isinstance(fake(value), (int, float, torch.SymInt, torch.SymFloat)))
         _require(example(fake(value)) is not None)
-        return example(fake(value))
+        return value_of(fake(value))
     tags = getattr(value.target, "tags", ())
     _require(
         operation(value) not in ("", "empty") and torch.Tag.nondeterministic_seeded not in tags
     )
-    args, kwargs = map_arg((value.args, value.kwargs), _known)
+    args, kwargs = map_arg((value.args, value.kwargs), lambda each: _known(each, value_of))
     return value.target(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
 
 
@@ -188,6 +190,21 @@ def _pad(node: Node, picks: Picks) -> None:
             picks[axis] = torch.constant_pad_nd(picks[axis], ends, ZERO)
 
 
+def _holds_at_other_sizes(node: Node, dim: int, row: Tensor) -> bool:
+    """Indices can be any function of the sizes: a roll by the example's length moves nothing."""
+    before, after = shape(node.args[0])[dim], shape(node)[dim]
+    length = another_example(before)
+    try:
+        other = _known(node.args[1][dim], another_example).flatten().long()
+    except RuntimeError:
+        return False
+    if length == example(before) and torch.equal(other, row):
+        return True
+    fits = ((padding, _fit(row, padding, before, after)) for padding in _PADDINGS)
+    rows = (_picks(padding, length, *fit) for padding, fit in fits if fit)
+    return any(each is not None and torch.equal(each, other) for each in rows)
+
+
 def _gather(node: Node, picks: Picks) -> None:
     dims = [dim for dim, index in enumerate(node.args[1]) if index is not None]
     _require(dims == list(range(dims[0], dims[-1] + 1)))
@@ -197,7 +214,9 @@ def _gather(node: Node, picks: Picks) -> None:
         _require(index.dtype in (torch.int32, torch.int64) and index.dim() > dims[-1] - dim)
         _require(index.shape[dim - dims[-1] - 1] == index.numel() == _lengths(node)[axis])
         _require(index.abs().max() < len(picks[axis]))
-        picks[axis] = picks[axis][index.flatten()]
+        row = index.flatten().long()
+        _require(_holds_at_other_sizes(node, dim, row))
+        picks[axis] = picks[axis][row]
 
 
 _MOVES = {
@@ -322,7 +341,7 @@ def _fit(row: Tensor, padding: str, before: Size, after: Size) -> tuple[int, int
 def border(picks: Picks, source: Node, sizes: Sequence[Size]) -> Border | None:
     """The upsampling and padding that give these picks of the source, which have these sizes."""
     with real_tensors():
-        for padding in ("zeros", "replicate", "reflect", "circular"):
+        for padding in _PADDINGS:
             axes = zip(picks, shape(source)[2:], sizes, strict=True)
             fits = [_fit(row, padding, before, after) for row, before, after in axes]
             if all(fits):

@@ -161,6 +161,16 @@ def hint(size: Any) -> int:  # noqa: ANN401
     return int((getattr(sizes, "optimization_hint", None) or sizes.size_hint)(size))
 
 
+def another_example(size: Any) -> Any:  # noqa: ANN401
+    """Its value if every symbol were larger than in that call, each by its own amount."""
+    if not isinstance(size, (torch.SymInt, torch.SymFloat)):
+        return size
+    sizes = size.node.shape_env
+    hints = getattr(sizes, "backed_var_to_val", None) or sizes.var_to_val
+    larger = {symbol: value + 101 * i for i, (symbol, value) in enumerate(hints.items(), 1)}
+    return size.node.pytype(size.node.expr.xreplace(larger))
+
+
 def lowering_of(operator: OpOverload) -> Callable[[Callable[..., Any]], Any]:
     return register_lowering(operator, type_promotion_kind=None)
 

@@ -19,6 +19,7 @@ from kiln.torch._compile.prologues import fuse_prologue
 from kiln.torch._compile.site import Note, Site, layer_name
 from kiln.torch._compile.sizes import detach_sizes
 from kiln.torch._compile.statistics import expand_group_norm, take_mean
+from kiln.torch._compile.views import drop_round_trips
 
 __all__ = ["KEPT_WHOLE", "Note", "rewrite"]
 
@@ -52,6 +53,7 @@ def rewrite(
     for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(check)
     detach_sizes(graph)
+    drop_round_trips(graph)
     taken = dict.fromkeys(node for node, why in reasons.items() if not why)
     channels_last = channels_last_layers(graph, taken)
     sites = [Site(node, node in channels_last) for node in taken]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from kiln.torch._compile.nodes import (
     FLOATS,
@@ -15,6 +15,7 @@ from kiln.torch._compile.nodes import (
     fake,
     is_tensor,
     operation,
+    replace,
     same_sizes,
     shape,
 )
@@ -54,6 +55,15 @@ def unshaped(node: Node) -> Node:
     while is_copy(node) or is_reshape(node):
         node = node.args[0]
     return node
+
+
+def drop_round_trips(graph: Graph) -> None:
+    """An operation in place on a view, such as an instance norm's result, leaves one behind."""
+    for node in list(graph.nodes):
+        if is_reshape(node) and is_reshape(between := node.args[0]):
+            source = between.args[0]
+            if same_sizes(shape(source), shape(node)):
+                replace(node, source)
 
 
 def axis_after(view: Node, axis: int) -> int | None:
