@@ -271,6 +271,14 @@ TEST(Selection, DepthwiseAndBandedSayWhatTheyDoNotTake) {
   EXPECT_THAT(why(layer(3), "banded"), HasSubstr("5 to 64 wide, not 3"));
 }
 
+TEST(Selection, AGroupedLayersDerivativeIsAPass) {
+  Layer layer{.pass = Pass::kBackwardData, .w = {256, 64, 3, 3}, .window = {.groups = 2}};
+  const PlanOptions forced{.algorithm = "im2col"};
+  EXPECT_EQ(refusal(layer, "h100", "im2col", forced), "");
+  layer.derivative = Derivative{.activation = Activation::kRelu};
+  EXPECT_THAT(refusal(layer, "h100", "im2col", forced), HasSubstr("only its epilogue"));
+}
+
 TEST(Selection, NoDepthwiseFilterIsTooLarge) {
   for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
     for (const Layout layout : {Layout::kChannelsFirst, Layout::kChannelsLast}) {

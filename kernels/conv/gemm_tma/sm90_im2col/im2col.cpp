@@ -21,7 +21,8 @@ std::string refusal(const Request& request) {
   if (!request.is_fprop()) return "serves the forward pass and the data gradient";
   if (std::string why = hopper::refusal(request); !why.empty()) return why;
   if (request.shape.groups > 1) {
-    if (request.prologue || request.statistics || request.channel_norm || request.second)
+    if (request.prologue || request.statistics || request.channel_norm || request.derivative ||
+        request.second)
       return "fuses only its epilogue into a grouped layer";
     if (hopper::chunk_bytes(request) < 32) return "needs a multiple of 32 bytes in each group";
   }
