@@ -109,7 +109,7 @@ def test_residual_blocks_with_batch_norms():
     # One of the two norms that share a gradient takes a sum of its own.
     assert (count(forward, "var_mean"), count(backward, "sum")) == (0, 1)
     (together,) = (node for node in forward.nodes if operation(node) == "_foreach_copy")
-    assert len(together.args[0]) == 5 * 3
+    assert len(together.args[0]) == 5 * 2  # but not num_batches_tracked
     assert saved_images(result) == 1 + 5 + 4  # the input, and the raw and activated results
 
 

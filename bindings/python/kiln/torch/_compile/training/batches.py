@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch.fx import Graph, Node
 
 from kiln.torch._compile import layouts
-from kiln.torch._compile.nodes import aten, fake, operation, prims, shape
+from kiln.torch._compile.nodes import aten, equal, fake, operation, prims, shape
 from kiln.torch._compile.training.edits import PRODUCTS
 from kiln.torch._compile.training.norms import RUNNING
 from kiln.torch._fused import fused_convolution
@@ -18,11 +18,13 @@ def _copied(graph: Graph, likes: Sequence[Node], sources: Sequence[Node]) -> lis
 
 
 def _updates_norm(update: Node) -> bool:
-    """Of the buffers, such a value reads only its own, so the updates can run in any order."""
+    """Of the buffers, a running statistic reads only its own, so these can run in any order.
+
+    Every warp of a foreach kernel would update a buffer of one element, and they would race.
+    """
     buffer, value = update.args[:2]
-    counts = value.target is aten.add.Tensor and value.args == (buffer, 1) and not shape(buffer)
     is_forward = update.meta.get("partitioner_tag") == "must_be_in_forward"
-    return is_forward and (counts or RUNNING in value.meta)
+    return is_forward and RUNNING in value.meta and not equal(fake(buffer).numel(), 1)
 
 
 def gather_buffer_updates(graph: Graph) -> None:
