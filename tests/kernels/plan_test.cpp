@@ -210,6 +210,44 @@ TEST_F(PlanTest, AnUnfusedPairMeetsInTheWorkspace) {
   EXPECT_EQ(Plan(manager, pair, {.workspace_limit = 0}).workspace_size(), 0U);
 }
 
+TEST_F(PlanTest, EachHalfOfAPairIsDescribedByItself) {
+  KernelManager manager(kUncached);
+  Problem pair = Layer{.prologue = Prologue{.a = true}};
+  const Window reflected{.pad_low = {1}, .padding = Padding::kReflect};
+  pair.second = {.w = Tensor::packed(DataType::kF16, {256, 256, 3, 3}, Layout::kChannelsLast),
+                 .y = pair.y,
+                 .window = reflected};
+  const std::vector<Candidate> all = rank(pair, DeviceInfo::named("h100"));
+  const auto found = std::ranges::find_if(all, [](const Candidate& each) {
+    return each.name.starts_with("unfused:halo:") &&
+           each.name.find("+source_pass:") != each.name.npos;
+  });
+  ASSERT_NE(found, all.end());
+  const std::string text = Plan(manager, pair, on("h100", found->name)).describe();
+  EXPECT_THAT(text, HasSubstr("prologue: fused"));
+  EXPECT_THAT(text, HasSubstr("second padding: a pass of its own"));
+}
+
+TEST_F(PlanTest, AnImageTooLargeForThePassesOfTrainingIsRefused) {
+  KernelManager manager(kUncached);
+  const auto line = [](std::int64_t pixels, bool derivative) {
+    Problem problem = Layer{.pass = Pass::kBackwardData, .x = {1, 1, pixels}, .w = {1, 1, 3}};
+    if (derivative) {
+      problem.derivative = {.activation = Activation::kRelu};
+    } else {
+      problem.norm_backward = NormBackward{};
+    }
+    return problem;
+  };
+  for (const bool derivative : {false, true}) {
+    const Problem vast = line(1 << 30, derivative);
+    EXPECT_THAT(error_of([&] { Plan(manager, vast); }), HasSubstr("in 30 bits"));
+    const Plan plan(manager, line(64, derivative));
+    EXPECT_THAT(error_of([&] { return plan.workspace_size(sizes_of(vast)); }),
+                HasSubstr("too large"));
+  }
+}
+
 TEST_F(PlanTest, AFusedPairIsOneLaunchWithBothSetsOfScalars) {
   KernelManager manager(kUncached);
   const Plan plan(manager, Layer{.x = kTiny.x, .w = kTiny.w, .second_channels = 8},

@@ -87,29 +87,34 @@ int broken_cluster_limit(const KernelManager& manager, const Executable& executa
 }
 
 // For each part of the request, whether it has a pass of its own. A choice's name lists its
-// rewrites.
+// rewrites, with a plus between those of a pair's halves.
 std::string describe_fusions(const Request& request, std::string_view name) {
-  const auto uses = [&](const Rewrite& rewrite) {
-    return name.find(fmt::format("{}:", rewrite.algorithm.name)) != std::string_view::npos;
+  const auto uses = [](std::string_view within, const Rewrite& rewrite) {
+    return within.find(fmt::format("{}:", rewrite.algorithm.name)) != std::string_view::npos;
   };
   std::string text;
   const auto add = [&](bool present, std::string_view part, bool separate) {
     if (present) text += fmt::format("  {}: {}\n", part, separate ? "a pass of its own" : "fused");
   };
-  const device::Shape& shape = request.shape;
-  const bool resampling_pass = uses(shape.transposed() ? kGathered : kSourcePass);
-  add(request.prologue.has_value(), "prologue", uses(kSourcePass));
-  if (uses(kUpsampled)) {
-    text += "  upsampling: folded into the filter\n";
-  } else {
-    add(std::ranges::any_of(shape.axes, [](const device::Axis& a) { return a.upsample > 1; }),
-        "upsampling", resampling_pass);
-  }
-  add(shape.padding != device::Padding::kZeros, "padding", resampling_pass);
-  add(request.channel_norm.has_value(), "channel norm", uses(kNormPass));
-  add(request.statistics.has_value(), "statistics", uses(kStatisticsPass));
-  add(request.derivative.has_value(), "derivative", uses(kDerivativePass));
-  add(request.norm_backward.has_value(), "norm's backward", uses(kNormBackwardPass));
+  const auto add_resampling = [&](const device::Shape& shape, std::string_view half,
+                                  const std::string& prefix) {
+    const bool separate = uses(half, shape.transposed() ? kGathered : kSourcePass);
+    if (uses(half, kUpsampled)) {
+      text += fmt::format("  {}upsampling: folded into the filter\n", prefix);
+    } else {
+      add(std::ranges::any_of(shape.axes, [](const device::Axis& a) { return a.upsample > 1; }),
+          prefix + "upsampling", separate);
+    }
+    add(shape.padding != device::Padding::kZeros, prefix + "padding", separate);
+  };
+  const std::string_view first = name.substr(0, name.find('+'));
+  add(request.prologue.has_value(), "prologue", uses(first, kSourcePass));
+  add_resampling(request.shape, first, "");
+  if (request.second) add_resampling(request.second->shape, name.substr(first.size()), "second ");
+  add(request.channel_norm.has_value(), "channel norm", uses(name, kNormPass));
+  add(request.statistics.has_value(), "statistics", uses(name, kStatisticsPass));
+  add(request.derivative.has_value(), "derivative", uses(name, kDerivativePass));
+  add(request.norm_backward.has_value(), "norm's backward", uses(name, kNormBackwardPass));
   return text;
 }
 
@@ -184,9 +189,12 @@ Plan::State::Shared Plan::State::general(KernelManager& manager, const Problem& 
       if (Shared executable = realise(manager, choice, wider, missing)) return executable;
     }
   }
-  // The direct kernel takes anything, so only a missing kernel leads here.
-  throw Error(missing.value().code(), fmt::format("no precompiled kernel serves {}: {}",
-                                                  conv::describe(problem), missing->what()));
+  if (!missing) {
+    throw Error(ErrorCode::kUnsupported,
+                fmt::format("{} is too large for any general kernel", conv::describe(problem)));
+  }
+  throw Error(missing->code(), fmt::format("no precompiled kernel serves {}: {}",
+                                           conv::describe(problem), missing->what()));
 }
 
 Plan::State::Shared Plan::State::alternative(KernelManager& manager, const Problem& problem,

@@ -225,6 +225,13 @@ std::vector<Choice> rank_choices(const Request& request, std::string_view forced
   } else {
     choices = forced_choices(request, forced);
   }
+  if (choices.empty()) {
+    // The direct kernel takes everything but these parts, so their pass has the reason.
+    const Rewrite& pass = request.norm_backward ? kNormBackwardPass : kDerivativePass;
+    throw Error(ErrorCode::kUnsupported,
+                fmt::format("no algorithm can run this convolution: {} {}", pass.algorithm.name,
+                            pass.algorithm.refusal(request)));
+  }
   std::ranges::stable_sort(choices, {}, estimate_of);
   return choices;
 }
