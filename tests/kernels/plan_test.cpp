@@ -248,6 +248,18 @@ TEST_F(PlanTest, AnImageTooLargeForThePassesOfTrainingIsRefused) {
   }
 }
 
+TEST_F(PlanTest, AResultGivesNoDerivativeUnderANegativeSlope) {
+  KernelManager manager(kUncached);
+  Layer layer = kTiny;
+  layer.derivative = {.activation = Activation::kLeakyRelu, .from_result = true};
+  const Plan plan(manager, layer);
+  const auto execute = [&] {
+    plan.execute(operands().set(kActivated, slot(0) + kRoom / 2), nullptr,
+                 {.scalars = {.derivative_coefficient = -0.5}});
+  };
+  EXPECT_THAT(error_of(execute), HasSubstr("derivative_coefficient is -0.5"));
+}
+
 TEST_F(PlanTest, AFusedPairIsOneLaunchWithBothSetsOfScalars) {
   KernelManager manager(kUncached);
   const Plan plan(manager, Layer{.x = kTiny.x, .w = kTiny.w, .second_channels = 8},

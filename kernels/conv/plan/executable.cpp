@@ -62,6 +62,12 @@ device::Scalars resolve(const Scalars& scalars, const Problem& problem) {
   if (const auto& derivative = problem.derivative) {
     resolved.derivative_coefficient =
         scalars.derivative_coefficient.value_or(default_coefficient(derivative->activation));
+    if (derivative->from_result && resolved.derivative_coefficient < 0) {
+      throw Error(ErrorCode::kInvalidArgument,
+                  fmt::format("derivative_coefficient is {}, but with a negative one the result of "
+                              "{} doesn't give its derivative",
+                              resolved.derivative_coefficient, to_string(derivative->activation)));
+    }
   }
   resolved.epsilon = scalars.epsilon;
   return resolved;

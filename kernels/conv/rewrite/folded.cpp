@@ -11,8 +11,7 @@
 // and the filter's taps go with them, which leaves a layer of stride 1.
 //
 //   folded     takes a stride's worth of pixels, so the copy is as large as x. A filter of 1024
-//   taps
-//              at stride 256 becomes one of 4 taps, on 256 times the channels.
+//              taps at stride 256 becomes one of 4 taps, on 256 times the channels.
 //   unrolled   takes a whole window, which leaves a matrix product. In the data gradient, an
 //              overlap-add follows it.
 namespace kiln::conv {
