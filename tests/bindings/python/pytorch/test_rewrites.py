@@ -351,6 +351,19 @@ def test_symbolic_sizes():
     assert left_on_images(result) == set()
 
 
+def test_sizes_that_are_not_plain_arithmetic():
+    def function(x, w):
+        y = conv(x, w)
+        cases = F.interpolate(y, scale_factor=1.5), F.pad(y, (0, -y.shape[2] % 4)), y[..., 2:]
+        return [F.pad(conv(case, w, stride=2), (0, 1), "reflect") for case in cases]
+
+    x, w, *_ = inputs(7)
+    torch._dynamo.mark_dynamic(x, 2)
+    result = rewritten(function, dynamic=True)
+    for each_x in (x, inputs(10)[0]):
+        same_results(result, function, (each_x, w))
+
+
 def test_a_note_names_its_module():
     model = nn.Sequential(nn.ReLU(), nn.ModuleDict({"inner": nn.Conv1d(C, C, 1)}))
     result = rewritten(lambda x: model[1]["inner"](x), dynamic=True)

@@ -19,6 +19,7 @@ from torch._inductor.virtualized import V
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -37,6 +38,8 @@ __all__ = [
 
 Buffer = Any  # a tensor in Inductor's IR
 Pass = Callable[[fx.Graph], None]
+
+_TRACEABLE = FloorDiv, Max, Min, Mod, PythonMod
 
 
 def settings_for(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -142,9 +145,22 @@ def is_erased(node: fx.Node) -> bool:
     return bool(node._erased)
 
 
-def trace_size(size: torch.SymInt, symbols: Mapping[Any, fx.Proxy]) -> Any:  # noqa: ANN401
-    """Adds the nodes that compute it from its symbols. Gives a proxy, or a constant."""
-    return sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+def _is_arithmetic(term: Any, symbols: Collection[Any]) -> bool:  # noqa: ANN401
+    if not term.args:
+        return bool(term.is_Integer or term in symbols)
+    known = term.is_Add or term.is_Mul or term.is_Pow or isinstance(term, _TRACEABLE)
+    return bool(known and term.is_integer) and all(_is_arithmetic(t, symbols) for t in term.args)
+
+
+def trace_size(size: torch.SymInt, symbols: Mapping[Any, fx.Proxy]) -> fx.Node | None:
+    """Adds the nodes that compute it from these symbols, if it is plain integer arithmetic.
+
+    Much else can't be traced, such as the rounding after a fractional scale factor.
+    """
+    if not _is_arithmetic(size.node.expr, symbols):
+        return None
+    traced = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
+    return traced.node if isinstance(traced, fx.Proxy) else None
 
 
 def keep_unpadded(node: fx.Node) -> None:

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from kiln.torch._compile.inductor import trace_size
-from kiln.torch._compile.nodes import erase_unused, fake, operation, propagate
+from kiln.torch._compile.nodes import fake, operation, propagate, replace
 
 
 def _propagate_new(node: Node) -> None:
@@ -29,11 +29,8 @@ def detach_sizes(graph: Graph) -> None:
     for node in list(graph.nodes):
         if operation(node) not in ("sym_size", "sym_numel") or node.args[0].op == "placeholder":
             continue
-        size = fake(node)
-        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= symbols.keys():
-            with graph.inserting_before(node):
-                size = trace_size(size, symbols)
-            if isinstance(size, Proxy):
-                _propagate_new(size.node)
-                node.replace_all_uses_with(size.node)
-                erase_unused(node)
+        with graph.inserting_before(node):
+            size = isinstance(fake(node), torch.SymInt) and trace_size(fake(node), symbols)
+        if size:
+            _propagate_new(size)
+            replace(node, size)
