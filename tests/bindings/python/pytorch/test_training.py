@@ -170,6 +170,37 @@ def test_activations_without_a_norm():
     assert fused(result, "data gradient") == ["", *expected, ""]
 
 
+def test_a_top_that_16_bits_round_is_left_to_inductor():
+    result = checked(nn.Sequential(conv(), nn.Hardtanh(0, 0.7), conv()))
+    assert [note.fused for note in result.notes] == [""] * 6
+
+
+class Around(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.conv, self.norm = function, conv(), nn.BatchNorm2d(C)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bool, torch.float8_e4m3fn])
+def test_a_conversion_and_back_still_rounds(dtype):
+    def quantised(model, x):
+        y = model.conv(x).relu()
+        return y * model.norm(y.detach().to(dtype).float())
+
+    checked(Around(quantised))
+
+
+def test_strides_before_the_first_layer():
+    def strided(model, x):
+        y = x.sin().mT.contiguous().cos()
+        return model.conv(y) + y.as_strided(y.shape, (60, 15, 1, 3))
+
+    checked(Around(strided))
+
+
 class Unusual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -213,6 +244,10 @@ def test_max_pooling():
     result = checked(Pools(), (2, C, 8, 6))
     # Newer versions have a form of their own for all of them.
     assert count(result.graphs[1], "max_pool2d_with_indices_backward") in (0, 2)
+
+
+def test_a_pooling_window_that_is_larger_than_the_image():
+    checked(nn.Sequential(conv(), nn.MaxPool2d((5, 1), 1, (2, 0))), (2, C, 1, 4))
 
 
 def test_an_activation_that_no_convolution_reads_is_not_saved():

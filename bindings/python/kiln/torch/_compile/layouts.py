@@ -152,9 +152,9 @@ def _restored(source: fx.Node, old: Tensor) -> fx.Node:
 
 def settle(graph: fx.Graph) -> None:
     """Follows the new layouts through the graph, and makes each pin a copy or nothing."""
-    changed = False
+    # A copy that was dropped changes strides too, even before the first layer.
+    changed = graph.find_nodes(op="call_function", target=fused_convolution)
     for node in list(graph.nodes):
-        changed = changed or node.target is fused_convolution
         with graph.inserting_before(node):
             if node.target is _pin:
                 node.replace_all_uses_with(_restored(node.args[0], node.meta["val"]))

@@ -1,5 +1,6 @@
 """Recognises ATen's activations, and their backward operators, as the library's."""
 
+import math
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -38,6 +39,12 @@ def _with(name: str, coefficient: object) -> Activation | None:
     return Activation(name, float(coefficient)) if is_plain else None  # type: ignore[arg-type]
 
 
+def _clipped(top: object) -> Activation | None:
+    """A result that was rounded to below the top wouldn't show that it had been clipped."""
+    fits_bf16 = isinstance(top, (int, float)) and (math.frexp(top)[0] * 2**8).is_integer()
+    return _with("clipped_relu", top) if fits_bf16 else None
+
+
 def forward(node: Node) -> Activation | None:
     """Only those whose result gives their derivative."""
     match operation(node):
@@ -46,7 +53,7 @@ def forward(node: Node) -> Activation | None:
         case "leaky_relu":
             return _with("leaky_relu", argument(node, 1, "negative_slope", 0.01))
         case "hardtanh" if argument(node, 1, "min_val", -1) == 0:
-            return _with("clipped_relu", argument(node, 2, "max_val", 1))
+            return _clipped(argument(node, 2, "max_val", 1))
         case "elu" if all(scale == 1 for scale in node.args[2:]) and not node.kwargs:
             return _with("elu", argument(node, 1, "alpha", 1))
     return None
@@ -60,7 +67,7 @@ def backward(node: Node) -> Backward | None:
         case ("leaky_relu_backward", point, slope, at_result):
             activation = _with("leaky_relu", slope)
         case ("hardtanh_backward", point, 0, top):
-            activation, at_result = _with("clipped_relu", top), False
+            activation, at_result = _clipped(top), False
         case ("elu_backward", alpha, 1, 1, at_result, point):
             activation = _with("elu", alpha)
         case ("sigmoid_backward" | "tanh_backward" as name, point):

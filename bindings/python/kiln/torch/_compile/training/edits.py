@@ -2,11 +2,13 @@
 
 import operator
 
+import torch
 from torch.fx import Graph, Node
 
 from kiln.torch._compile import layouts
 from kiln.torch._compile.inductor import is_aten, is_erased
 from kiln.torch._compile.nodes import (
+    FLOATS,
     aten,
     fake,
     is_tensor,
@@ -29,11 +31,8 @@ def is_conversion(node: Node) -> bool:
 
 def unwidened(node: Node) -> Node:
     """Autocast gives a group norm its input in f32."""
-    while is_conversion(node) and fake(node.args[0]).is_floating_point():
-        if fake(node).itemsize <= fake(node.args[0]).itemsize:
-            break
-        node = node.args[0]
-    return node
+    widens = is_conversion(node) and fake(node).dtype == torch.float32
+    return node.args[0] if widens and fake(node.args[0]).dtype in FLOATS else node
 
 
 def only_user(node: Node) -> Node | None:
@@ -61,7 +60,8 @@ def substitute(old: Node, new: Node) -> None:
     to that shape or type are dropped, so a result in f32 is never rounded on its way to f32."""
     for user in list(old.users):
         alike = is_tensor(user) and same_sizes(shape(user), shape(new))
-        if alike and (is_reshape(user) or is_conversion(user)):
+        restores = is_conversion(user) and fake(user).dtype == fake(new).dtype
+        if alike and (is_reshape(user) or restores):
             substitute(user, new)
     if old.users:
         with layouts.in_place_of(old):

@@ -67,7 +67,8 @@ def restate_max_pools(graph: Graph) -> None:
         windows = math.prod(map(len, map(_shifts, window, stride, padding)))
         if fake(node).stride(1) != 1 or set(dilation) != {1} or windows > _MOST_WINDOWS:
             continue
-        if any(size % step for size, step in zip(image, stride, strict=True)):
+        axes = zip(image, window, stride, strict=True)
+        if any(size % step or size < taps for size, taps, step in axes):
             continue
         with layouts.in_place_of(node):
             new = layouts.trace(graph, _gradient, pooled, offsets, image, window, stride, padding)
