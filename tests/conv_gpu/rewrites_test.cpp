@@ -85,6 +85,22 @@ TEST(ConvSuite, RewritesNest) {
   run_suite(cases);
 }
 
+TEST(ConvSuite, DepthwiseKernelsStoreWholeVectorsOfF32Sums) {
+  const std::vector<tools::Workload> rows = tools::parse_table(
+      "name,               n, c, k, groups, input, filter, pad, padding_mode, layout, passes\n"
+      "gathered:banded,    1, 8, 8, 8,      10x26, 7,      3,   reflect, channels_first, dgrad\n"
+      "gathered:depthwise, 1, 8, 8, 8,      10x26, 7,      3,   reflect, channels_first, dgrad\n",
+      "sums");
+  const std::optional<DeviceInfo> device = suite_device();
+  if (!device || device->arch.major < 8) GTEST_SKIP() << "no GPU with mma.sync";
+  std::vector<Case> cases;
+  for (const tools::Workload& row : rows) {
+    cases.push_back(
+        {.name = row.name, .call = {row.problem}, .algorithm = "gathered", .trait = row.name});
+  }
+  run_suite(cases);
+}
+
 std::vector<Case> split_cases(std::string_view rows, std::string_view name,
                               const std::function<void(HostData&)>& edit) {
   const std::optional<DeviceInfo> device = suite_device();

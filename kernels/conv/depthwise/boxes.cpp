@@ -68,8 +68,11 @@ Access tiled_access(const Request& request) {
   const i64 width = shape.dest_size(0);
   if (!request.is_fprop()) return access_of(request, shape.extents.y_strides, channels, width);
   Access access = access_of(request, shape.dest_strides(), channels, width);
-  access.vector = std::min(access.vector, widest_vector(request, shape.extents.z_strides,
-                                                        access.along, channels, width));
+  // A rewrite may ask for f32 sums of 16-bit inputs.
+  const auto most = static_cast<int>(kVectorBytes / size_of(request.out.view.type));
+  access.vector =
+      std::min({most, access.vector,
+                widest_vector(request, shape.extents.z_strides, access.along, channels, width)});
   return access;
 }
 

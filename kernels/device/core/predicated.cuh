@@ -90,6 +90,7 @@ KILN_INLINE void store_if(bool valid, void* to, const Value& bits) {
   } else if constexpr (sizeof(Value) == 8) {
     KILN_STORE("v2.b32", "{%2,%3}", "r"(bits[0]), "r"(bits[1]));
   } else {
+    static_assert(sizeof(Value) == 16);
     KILN_STORE("v4.b32", "{%2,%3,%4,%5}", "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3]));
   }
 #undef KILN_STORE

@@ -59,7 +59,8 @@ class WarpStore {
         });
       }
       finish(acc, first, targets, kInterleaved > 1 ? start : 0);
-      if (kStaged && (phase + 1) % kInterleaved == 0) {
+      if constexpr (kStaged) {
+        if ((phase + 1) % kInterleaved != 0) continue;
         for_each_staged(first, locate, [](const Target& target, const Out* staged) {
           store_if(target.channels > 0, target.out,
                    *reinterpret_cast<const Bits<sizeof(Row)>*>(staged));
