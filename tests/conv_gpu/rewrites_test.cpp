@@ -94,6 +94,7 @@ TEST(ConvSuite, DepthwiseKernelsStoreWholeVectorsOfF32Sums) {
   const std::optional<DeviceInfo> device = suite_device();
   if (!device || device->arch.major < 8) GTEST_SKIP() << "no GPU with mma.sync";
   std::vector<Case> cases;
+  cases.reserve(rows.size());
   for (const tools::Workload& row : rows) {
     cases.push_back(
         {.name = row.name, .call = {row.problem}, .algorithm = "gathered", .trait = row.name});

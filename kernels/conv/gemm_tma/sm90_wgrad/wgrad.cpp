@@ -104,7 +104,7 @@ std::optional<Cost> fit_and_estimate(const Request& request, Config config, cons
   const hopper::Work work{
       .tiles = tiles,
       .steps = static_cast<double>(ceil_div<i64>(count_steps(request), slices.count())),
-      .depth = kDepth / 16,
+      .depth = kDepth / 16.0,
       .row_bytes = 1.0 * tiling.tile_blocks() * kBoxBytes,
       .column_bytes = 1.0 * config.column_boxes() * kBoxBytes,
       .scale = shares_wider ? 0.995 : 1};
