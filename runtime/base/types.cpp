@@ -8,8 +8,9 @@
 namespace kiln {
 namespace {
 
-constexpr std::array<std::string_view, 13> kTypeNames = {
-    "bool", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"};
+constexpr std::array<std::string_view, 15> kTypeNames = {"bool", "i8",  "u8",  "i16",  "u16",
+                                                         "i32",  "u32", "i64", "u64",  "f16",
+                                                         "bf16", "f32", "f64", "e4m3", "e5m2"};
 constexpr std::array<std::string_view, 4> kRoleNames = {"input", "output", "inout", "workspace"};
 
 }  // namespace

@@ -20,6 +20,8 @@ constexpr std::uint64_t kSmallTensorFaultBit = 1ULL << 21;  // of the second wor
 CUtensorMapDataType element_type(const TensorMapRecipe& recipe) {
   switch (recipe.type) {
     case DataType::kBool:
+    case DataType::kE4M3:
+    case DataType::kE5M2:
     case DataType::kI8:
     case DataType::kU8: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
     case DataType::kI16:

@@ -42,6 +42,8 @@ Value to_number(const tools::Array& scalar) {
   switch (scalar.type) {
     using enum DataType;
     case kF16:
+    case kE4M3:
+    case kE5M2:
     case kBF16: return Value::bytes(scalar.bytes.data(), scalar.bytes.size());
     case kF32: return std::bit_cast<float>(static_cast<std::uint32_t>(bits));
     case kF64: return std::bit_cast<double>(bits);

@@ -81,6 +81,7 @@ std::vector<Variant> variants(const Request& request) {
 extern const Algorithm kDirect{.name = "direct",
                                .serves = Serves::kBoth,
                                .takes_any_strides = true,
+                               .takes_8_bit = true,
                                .fuses = {.prologue = true, .resampling = true},
                                .refusal = refusal,
                                .variants = variants};

@@ -51,7 +51,7 @@ std::string expression_member(std::string_view name, std::string_view type,
                               std::initializer_list<std::string_view> arguments,
                               const std::string& expression) {
   if (expression.empty()) return {};
-  const std::string real = fmt::format("Accumulator<{}> ", type);
+  const std::string real = fmt::format("RealOf<{}> ", type);
   return fmt::format("  static KILN_INLINE {0}{1}({0}{2}) {{\n    return (\n{3}\n    );\n  }}\n",
                      real, name, fmt::join(arguments, ", " + real), expression);
 }

@@ -18,6 +18,17 @@ void bind_inputs(Step& step, const Request& request, std::size_t base) {
   bind(request.z, offsetof(Params, z));
   bind(request.bias, offsetof(Params, bias));
   bind(request.scale, offsetof(Params, scale));
+  const device::EpilogueConfig& epilogue = request.epilogue;
+  if (epilogue.source_scale) bind(request.scales.source, offsetof(Params, source_scale));
+  if (epilogue.filter_scale != device::FilterScale::kNone)
+    bind(request.scales.filter, offsetof(Params, filter_scale));
+  if (epilogue.residual_scale) bind(request.scales.residual, offsetof(Params, residual_scale));
+  if (epilogue.output_scale) bind(request.scales.output, offsetof(Params, output_scale));
+  if (epilogue.amax) {
+    Operand amax = *request.scales.amax;
+    amax.view.role = Role::kInout;
+    step.bind(amax, base + offsetof(Params, amax));
+  }
   if (const auto& prologue = request.prologue) {
     bind(prologue->a, offsetof(Params, a));
     bind(prologue->b, offsetof(Params, b));

@@ -11,7 +11,7 @@
 namespace kiln::conv {
 
 // The largest params struct of any kernel.
-inline constexpr std::size_t kMaxParamBytes = 1408;
+inline constexpr std::size_t kMaxParamBytes = 1536;
 
 // One launch, complete but for the operands' addresses and the scalars.
 struct Step {

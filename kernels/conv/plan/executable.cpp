@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 
+#include "conv/problem/element.h"
 #include "conv/problem/overlap.h"
 #include "kiln/error.h"
 
@@ -29,6 +31,25 @@ DevicePtr aligned_workspace(const Operands& operands) {
 device::Scalars resolve_epilogue(const Scalars& scalars, const Epilogue& epilogue) {
   return {scalars.alpha, scalars.beta.value_or(epilogue.residual ? 1 : 0), scalars.gamma,
           scalars.coefficient.value_or(default_coefficient(epilogue.activation))};
+}
+
+void check_scales(const device::Scalars& scalars, const Problem& problem) {
+  const DataType output = (problem.pass == Pass::kBackwardData ? problem.x : problem.y).type;
+  if (output == DataType::kI32 &&
+      (scalars.alpha != 1 || scalars.beta != 0 || scalars.output_scale != 1)) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "an i32 output is the bare sum, so alpha and output_scale must be 1, and beta 0");
+  }
+  if (scalars.output_scale == 1) return;
+  if (!has_8_bit_inputs(problem)) {
+    throw Error(
+        ErrorCode::kInvalidArgument,
+        fmt::format("output_scale is {}, but the inputs aren't of 8 bits", scalars.output_scale));
+  }
+  if (!std::isnormal(static_cast<float>(scalars.output_scale))) {
+    throw Error(ErrorCode::kInvalidArgument,
+                fmt::format("output_scale is {}, by which f32 can't divide", scalars.output_scale));
+  }
 }
 
 }  // namespace
@@ -70,6 +91,8 @@ device::Scalars resolve(const Scalars& scalars, const Problem& problem) {
     }
   }
   resolved.epsilon = scalars.epsilon;
+  resolved.output_scale = scalars.output_scale;
+  check_scales(resolved, problem);
   return resolved;
 }
 
@@ -100,9 +123,10 @@ Executable::Executable(KernelManager& manager, std::string name, Steps steps)
       prepared.accumulating_views[0].role = Role::kInout;
   }
   add_given(true);
-  // The main output goes first, though this one is written before it.
-  std::ranges::stable_partition(
-      given_, [](const Given& given) { return given.operand->id != kRawGradient; });
+  // The main output goes first, though these are written before it.
+  std::ranges::stable_partition(given_, [](const Given& given) {
+    return given.operand->id != kRawGradient && given.operand->id != kAmax;
+  });
   outputs_ = given_.size();
   add_given(false);
 }

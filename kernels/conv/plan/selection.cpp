@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "conv/launch/amax.h"
 #include "conv/launch/embedded.h"
 #include "conv/plan/executable.h"
 #include "kiln/error.h"
@@ -107,6 +108,7 @@ std::string collect(const Algorithm& algorithm, const Request& request,
     return request.second ? "doesn't fuse pairs" : "serves pairs";
   }
   if (request.any_strides && !algorithm.takes_any_strides) return "depends on the strides";
+  if (request.is_8_bit() && !algorithm.takes_8_bit) return "takes no 8-bit inputs";
   if (request.promotes && !algorithm.promotes && algorithm.uses_tensor_cores)
     return "leaves whole sums to the tensor cores";
   if (std::string why = parts_refusal(algorithm.fuses, request); !why.empty()) return why;
@@ -203,6 +205,7 @@ Candidate Choice::candidate(const Request& request) const {
 std::optional<Steps> Choice::build(const Request& request) const {
   if (!algorithm->refusal(request).empty()) return std::nullopt;
   std::optional<Steps> steps = variant.build(request);
+  if (steps) clear_amax_first(request, *steps);
   if (steps && request.runtime_shapes) {
     for (Step& step : *steps) step.kernel.serves_many_sizes = true;
   }

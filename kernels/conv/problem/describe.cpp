@@ -79,6 +79,12 @@ std::string describe(const Derivative& derivative) {
                      derivative.bias_gradient ? " bias_gradient" : "");
 }
 
+std::string describe(const Quantization& scales) {
+  return fmt::format(" scales=({}filter={}{}{}{})", scales.source_scale ? "source " : "",
+                     to_string(scales.filter_scale), scales.residual_scale ? " residual" : "",
+                     scales.output_scale ? " output" : "", scales.amax ? " amax" : "");
+}
+
 }  // namespace
 
 std::string describe(const Problem& problem) {
@@ -87,7 +93,8 @@ std::string describe(const Problem& problem) {
   if (problem.x != Tensor{}) text += " x=" + describe(problem.x);
   if (problem.w != Tensor{}) text += " w=" + describe(problem.w);
   text += " y=" + describe(problem.y) + describe(problem.window) +
-          describe(problem.epilogue, problem.y.type);
+          describe(problem.epilogue,
+                   (problem.pass == Pass::kBackwardData ? problem.x : problem.y).type);
   if (problem.math == MathMode::kAllowTf32) text += " tf32";
   if (const auto& second = problem.second) {
     text += fmt::format(" then w={} y={}{}{}", describe(second->w), describe(second->y),
@@ -99,6 +106,7 @@ std::string describe(const Problem& problem) {
   if (problem.derivative) text += describe(*problem.derivative);
   if (problem.norm_backward)
     text += fmt::format(" norm_backward=({})", to_string(problem.norm_backward->per));
+  if (problem.quantization != Quantization{}) text += describe(problem.quantization);
   return text;
 }
 

@@ -13,6 +13,7 @@ constexpr std::array<std::string_view, 10> kActivationNames = {
 constexpr std::array<std::string_view, 4> kPaddingNames = {"zeros", "reflect", "replicate",
                                                            "circular"};
 constexpr std::array<std::string_view, 2> kPerNames = {"channel", "image"};
+constexpr std::array<std::string_view, 3> kFilterScaleNames = {"none", "tensor", "channel"};
 constexpr std::array<std::string_view, 3> kNormNames = {"rms", "layer", "l2"};
 
 template <class Enum, std::size_t kCount>
@@ -38,6 +39,14 @@ std::string_view to_string(Padding padding) {
 std::string_view to_string(Per per) { return kPerNames.at(static_cast<std::size_t>(per)); }
 
 std::string_view to_string(Norm norm) { return kNormNames.at(static_cast<std::size_t>(norm)); }
+
+std::string_view to_string(FilterScale scale) {
+  return kFilterScaleNames.at(static_cast<std::size_t>(scale));
+}
+
+std::optional<FilterScale> parse_filter_scale(std::string_view name) {
+  return parse<FilterScale>(kFilterScaleNames, name);
+}
 
 std::optional<Padding> parse_padding(std::string_view name) {
   return parse<Padding>(kPaddingNames, name);

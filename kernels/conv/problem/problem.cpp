@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "conv/problem/element.h"
 #include "conv/problem/validation.h"
 
 namespace kiln::conv {
@@ -43,9 +44,9 @@ void check_shape(const Dims& shape, Field field, bool has_batch) {
 }
 
 void complete_tensor(Tensor& tensor, Field field, bool has_batch = true) {
-  if (tensor.type < DataType::kF16 || tensor.type > DataType::kF64) {
-    refuse(field, ".type is {}, but must be f16, bf16, f32 or f64",
-           tensor.type < DataType::kF16 ? to_string(tensor.type) : "unknown");
+  if (!is_element(tensor.type)) {
+    refuse(field, ".type is {}, but must be f16, bf16, f32, f64, e4m3, e5m2 or i8",
+           tensor.type <= DataType::kE5M2 ? to_string(tensor.type) : "unknown");
   }
   check_shape(tensor.shape, field, has_batch);
   if (tensor.strides.empty()) {
@@ -171,15 +172,27 @@ void check_type(const Tensor& tensor, Field field, DataType expected, std::strin
   }
 }
 
-// The parts of one convolution of `x`, which is complete already.
-void complete_convolution(const Tensor& x, Tensor& w, Tensor& y, Window& window, Pass pass,
-                          std::string_view prefix) {
-  complete_tensor(w, {prefix, "w"}, false);
-  complete_tensor(y, {prefix, "y"});
+// Of a problem whose inputs aren't 8-bit ones.
+void check_floating(const Tensor& tensor, Field field) {
+  if (tensor.type >= DataType::kF16 && tensor.type <= DataType::kF64) return;
+  refuse(field, ".type is {}, which needs the forward pass or the data gradient of 8-bit inputs",
+         to_string(tensor.type));
+}
+
+void check_types(const Tensor& x, const Tensor& w, const Tensor& y, Pass pass,
+                 std::string_view prefix) {
   const bool wide_gradient =
       pass == Pass::kBackwardFilter && is_16_bit(x.type) && w.type == DataType::kF32;
   if (!wide_gradient) check_type(w, {prefix, "w"}, x.type, "x");
   check_type(y, {prefix, "y"}, x.type, "x");
+  check_floating(x, {"", "x"});
+}
+
+// The parts of one convolution of `x`, which is complete already.
+void complete_convolution(const Tensor& x, Tensor& w, Tensor& y, Window& window,
+                          std::string_view prefix) {
+  complete_tensor(w, {prefix, "w"}, false);
+  complete_tensor(y, {prefix, "y"});
   window = window_for(x.shape, w.shape, window, prefix);
   const Dims expected = forward_shape(x.shape, w.shape, window, prefix);
   if (y.shape != expected) {
@@ -189,6 +202,13 @@ void complete_convolution(const Tensor& x, Tensor& w, Tensor& y, Window& window,
 }
 
 void complete_vector_type(Epilogue& epilogue, DataType data, std::string_view prefix) {
+  if (size_of(data) == 1 || data == DataType::kI32) {
+    if (epilogue.vector_type.value_or(DataType::kF32) != DataType::kF32) {
+      refuse({prefix, "epilogue.vector_type"}, " is {}, but with an output of {} it must be f32",
+             to_string(*epilogue.vector_type), to_string(data));
+    }
+    epilogue.vector_type = data = DataType::kF32;
+  }
   const DataType type = epilogue.vector_type.value_or(data);
   if (type != data && (type != DataType::kF32 || !is_16_bit(data))) {
     refuse({prefix, "epilogue.vector_type"}, " is {}, but with {} tensors it must be {}{}",
@@ -306,15 +326,24 @@ Problem validated(Problem problem) {
   check_passes_of_fusions(problem);
   if (problem.math == MathMode::kAllowTf32 && tf32_is_overridden())
     problem.math = MathMode::kStrict;
+  const bool is_8_bit = has_8_bit_inputs(problem);
+  if (!is_8_bit && problem.quantization != Quantization{})
+    refuse({"", "quantization"}, " is set, but the inputs aren't of 8 bits");
   if (problem.pass == Pass::kBackwardBias) {
     complete_tensor(problem.y, {"", "y"});
+    check_floating(problem.y, {"", "y"});
     problem.window = complete_window(problem.window, problem.y.shape.size() - 2, "");
     complete_gradient_epilogue(problem);
     return problem;
   }
 
   complete_tensor(problem.x, {"", "x"});
-  complete_convolution(problem.x, problem.w, problem.y, problem.window, problem.pass, "");
+  complete_convolution(problem.x, problem.w, problem.y, problem.window, "");
+  if (is_8_bit) {
+    check_8_bit(problem);
+  } else {
+    check_types(problem.x, problem.w, problem.y, problem.pass, "");
+  }
   if (problem.pass == Pass::kBackwardFilter) {
     check_no_overlap(problem.w, {"", "w"});
     complete_gradient_epilogue(problem);
@@ -326,7 +355,8 @@ Problem validated(Problem problem) {
     complete_epilogue(problem.epilogue, problem.y, "");
   }
   if (auto& second = problem.second) {
-    complete_convolution(problem.y, second->w, second->y, second->window, problem.pass, "second.");
+    complete_convolution(problem.y, second->w, second->y, second->window, "second.");
+    check_types(problem.y, second->w, second->y, problem.pass, "second.");
     check_no_overlap(second->y, {"second.", "y"});
     complete_epilogue(second->epilogue, second->y, "second.");
   }

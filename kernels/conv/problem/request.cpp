@@ -207,6 +207,26 @@ void assign_fusions(Request& request, const Problem& problem) {
   }
 }
 
+void assign_scales(Request& request, const Quantization& scales) {
+  const Tensor one{DataType::kF32, {1}, {1}};
+  const Tensor each{DataType::kF32, {request.out.view.shape[1]}, {1}};
+  device::EpilogueConfig& config = request.epilogue;
+  config.raw = request.out.view.type == DataType::kI32;
+  config.divides = !config.raw;
+  config.source_scale = scales.source_scale;
+  config.filter_scale = static_cast<device::FilterScale>(scales.filter_scale);
+  config.residual_scale = scales.residual_scale;
+  config.output_scale = scales.output_scale;
+  config.amax = scales.amax;
+  request.scales = {
+      operand_if(scales.source_scale, kSourceScale, "source_scale", one),
+      operand_if(scales.filter_scale != FilterScale::kNone, kFilterScale, "filter_scale",
+                 scales.filter_scale == FilterScale::kChannel ? each : one),
+      operand_if(scales.residual_scale, kResidualScale, "residual_scale", one),
+      operand_if(scales.output_scale, kOutputScale, "output_scale", one),
+      operand_if(scales.amax, kAmax, "amax", one, Role::kOutput)};
+}
+
 Request make_pair_request(Problem first, const DeviceInfo& device) {
   const SecondConvolution next = *std::exchange(first.second, std::nullopt);
   first.y = Tensor::packed(first.y.type, first.y.shape, Layout::kChannelsLast);
@@ -268,6 +288,7 @@ double bytes_of(const Operand& operand) {
 std::vector<Operand> Request::inputs() const {
   std::vector<Operand> all;
   add_given(all, {&x, &w, &y, &z, &bias, &scale});
+  add_given(all, {&scales.source, &scales.filter, &scales.residual, &scales.output});
   if (prologue) add_given(all, {&prologue->a, &prologue->b});
   if (second) add_given(all, {&second->w, &second->z, &second->bias, &second->scale});
   if (channel_norm) add_given(all, {&channel_norm->weight, &channel_norm->bias});
@@ -293,6 +314,7 @@ std::vector<Operand> Request::outputs() const {
                     &part->r, &part->bias_gradient});
   }
   if (norm_backward) all.push_back(norm_backward->raw_gradient);
+  add_given(all, {&scales.amax});
   return all;
 }
 
@@ -354,13 +376,14 @@ Request make_request(const Problem& problem, const DeviceInfo& device) {
                                .propagate_nan = epilogue.propagate_nan,
                                .residual_after_activation = epilogue.residual_after_activation},
                   .expression = epilogue.expression,
-                  .type = problem.y.type,
+                  .type = source_type(problem),
                   .vector_type = *epilogue.vector_type,
-                  .tf32 = element_of(problem.y.type).mma == device::Mma::kRoundedToTf32 &&
+                  .tf32 = element_of(source_type(problem)).mma == device::Mma::kRoundedToTf32 &&
                           problem.math == MathMode::kAllowTf32,
                   .device = device};
   assign_operands(request, problem);
   assign_fusions(request, problem);
+  if (request.is_8_bit()) assign_scales(request, problem.quantization);
   return request;
 }
 

@@ -62,12 +62,17 @@ struct NormBackwardPart {
   Operand raw_gradient;
 };
 
+// The epilogue's config says which of them a kernel takes.
+struct ScalesPart {
+  std::optional<Operand> source, filter, residual, output, amax;
+};
+
 // A convolution or a pair, and all else that an algorithm's choices may depend on.
 struct Request {
   device::Shape shape;
   device::EpilogueConfig epilogue;
   std::string expression;
-  DataType type = DataType::kF16;  // of the inputs
+  DataType type = DataType::kF16;  // of the inputs, but see Element::filter
   DataType vector_type = DataType::kF16;
   bool tf32 = false;
   // The tensor cores truncate as they add, so they may make only short runs of each sum. Ordinary
@@ -77,6 +82,7 @@ struct Request {
   std::optional<Operand> x, w, y, z, bias, scale;  // what the pass reads
   Operand out;                                     // of a pair: the second's
 
+  ScalesPart scales;
   std::optional<ProloguePart> prologue;
   std::optional<ChannelNormPart> channel_norm;  // of `out`, as the statistics are
   std::optional<StatisticsPart> statistics;
@@ -100,7 +106,8 @@ struct Request {
 
   [[nodiscard]] const Element& element() const { return element_of(type); }
   [[nodiscard]] int element_bytes() const { return static_cast<int>(size_of(type)); }
-  // The type of sums, and of the prologue's and the statistics' vectors.
+  [[nodiscard]] bool is_8_bit() const { return size_of(type) == 1; }
+  // The type of the epilogue's arithmetic, and of the prologue's and the statistics' vectors.
   [[nodiscard]] DataType real_type() const {
     return type == DataType::kF64 ? DataType::kF64 : DataType::kF32;
   }

@@ -32,7 +32,8 @@ void check_activation(Activation activation, const std::string& expression,
                       std::string_view prefix);
 // Whether the pass takes the problem's parts, and whether they go together.
 void check_passes_of_fusions(const Problem& problem);
-// For a problem whose tensors are complete.
+// These two are for a problem whose tensors are complete.
 void complete_fusions(Problem& problem);
+void check_8_bit(const Problem& problem);
 
 }  // namespace kiln::conv

@@ -20,7 +20,7 @@ KILN_INLINE Real rectify(Real v) {
 // numerator / (1 + exp(-v)), for a result of type T. The special function units are within 1e-5 of
 // it, which no 16-bit result can show, and take a fifth of the instructions.
 template <class T>
-KILN_INLINE Accumulator<T> over_one_plus_exp(Accumulator<T> numerator, Accumulator<T> v) {
+KILN_INLINE RealOf<T> over_one_plus_exp(RealOf<T> numerator, RealOf<T> v) {
   if constexpr (sizeof(T) <= 2) {
     float power, reciprocal;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(v * -1.4426950408889634f));
@@ -33,9 +33,9 @@ KILN_INLINE Accumulator<T> over_one_plus_exp(Accumulator<T> numerator, Accumulat
 
 // Any activation but an expression, for a result that is then rounded to T.
 template <Activation kKind, class T>
-KILN_INLINE Accumulator<T> activated(Accumulator<T> v, Accumulator<T> coefficient) {
+KILN_INLINE RealOf<T> activated(RealOf<T> v, RealOf<T> coefficient) {
   using enum Activation;
-  using Real = Accumulator<T>;
+  using Real = RealOf<T>;
   static_assert(kKind != kExpression);
   if constexpr (kKind == kRelu) return rectify(v);
   if constexpr (kKind == kClippedRelu) return rectify(v) > coefficient ? coefficient : rectify(v);

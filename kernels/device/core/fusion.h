@@ -28,6 +28,9 @@ struct PrologueConfig {
   KILN_FIELDS(a, b, per_image, activation);
 };
 
+// In the order of conv::FilterScale.
+enum class FilterScale { kNone, kTensor, kChannel };
+
 struct EpilogueConfig {
   bool raw = false;  // store the accumulators as they are: partial results, or a copy
   bool bias = false;
@@ -36,7 +39,15 @@ struct EpilogueConfig {
   Activation activation = Activation::kIdentity;
   bool propagate_nan = true;
   bool residual_after_activation = false;
-  KILN_FIELDS(raw, bias, scale, residual, activation, propagate_nan, residual_after_activation);
+  // The rest are for 8-bit problems.
+  bool divides = false;  // by the output's scale, which may be the host's alone
+  bool source_scale = false;
+  FilterScale filter_scale = FilterScale::kNone;
+  bool residual_scale = false;
+  bool output_scale = false;
+  bool amax = false;
+  KILN_FIELDS(raw, bias, scale, residual, activation, propagate_nan, residual_after_activation,
+              divides, source_scale, filter_scale, residual_scale, output_scale, amax);
 };
 
 // In the order of conv::Norm.

@@ -14,6 +14,7 @@ struct Scalars {
   double norm_coefficient = 0;
   double epsilon = 0;
   double derivative_coefficient = 0;
+  double output_scale = 1;
 };
 
 // A kernel with more to say puts this first in its own params.
@@ -26,6 +27,11 @@ struct Params {
   void* z = nullptr;
   void* bias = nullptr;
   void* scale = nullptr;
+  void* source_scale = nullptr;
+  void* filter_scale = nullptr;
+  void* residual_scale = nullptr;
+  void* output_scale = nullptr;
+  void* amax = nullptr;
   void* a = nullptr;  // the prologue's
   void* b = nullptr;
   void* normalized = nullptr;  // the channel norm's; `out` if it is in place

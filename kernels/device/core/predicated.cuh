@@ -7,12 +7,17 @@ namespace kiln::device {
 
 // Elements as they lie in memory, and move in registers.
 template <int kBytes>
-using Bits = Choose<kBytes == 2, unsigned short, Vector<u32, ceil_div(kBytes, 4)>>;
+using Bits = Choose<kBytes == 1, unsigned char,
+                    Choose<kBytes == 2, unsigned short, Vector<u32, ceil_div(kBytes, 4)>>>;
 
 template <class T, int kCount>
-KILN_INLINE Bits<kCount * sizeof(T)> narrowed(const Vector<float, kCount>& values) {
+KILN_INLINE Bits<kCount * sizeof(T)> narrowed(const Vector<RealOf<T>, kCount>& values) {
   Bits<kCount * sizeof(T)> bits;
-  if constexpr (kSame<T, float>) {
+  if constexpr (sizeof(T) == 1 || kSame<T, int>) {
+    Vector<T, kCount> elements;
+    store_narrowed(elements.values, values);
+    memcpy(&bits, &elements, sizeof(bits));
+  } else if constexpr (kSame<T, float>) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) bits[i] = __float_as_uint(values[i]);
   } else if constexpr (kCount == 1) {
@@ -83,7 +88,9 @@ KILN_INLINE void store_if(bool valid, void* to, const Value& bits) {
                ";}" ::"l"(to),                                                                \
                "r"(u32{valid}), __VA_ARGS__                                                   \
                : "memory")
-  if constexpr (sizeof(Value) == 2) {
+  if constexpr (sizeof(Value) == 1) {
+    KILN_STORE("b8", "%2", "r"(u32{bits}));
+  } else if constexpr (sizeof(Value) == 2) {
     KILN_STORE("b16", "%2", "h"(bits));
   } else if constexpr (sizeof(Value) == 4) {
     KILN_STORE("b32", "%2", "r"(bits[0]));

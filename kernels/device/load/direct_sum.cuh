@@ -37,8 +37,9 @@ KILN_INLINE auto fprop_sum(const Params& params, const Shape& shape, Int channel
   const Strides strides = shape.source_strides();
   const In* source = static_cast<const In*>(shape.transposed() ? params.y : params.x) +
                      group * shape.source_channels() * strides.channel;
-  const In* filter = static_cast<const In*>(params.w) + group * shape.k * shape.w_strides.outer +
-                     channel % shape.dest_channels() * shape.w_dest_stride();
+  const auto* filter = static_cast<const FilterOf<In>*>(params.w) +
+                       group * shape.k * shape.w_strides.outer +
+                       channel % shape.dest_channels() * shape.w_dest_stride();
 
   constexpr i64 kTaps = Layer::kShape.taps();
   constexpr bool kUnrollsTaps = !kRepair && Layer::kShape.source_channels() == 1 && kTaps <= 49;
@@ -49,12 +50,12 @@ KILN_INLINE auto fprop_sum(const Params& params, const Shape& shape, Int channel
     Point<Int> from;
     if (!find_source<Layer>(shape, dest, tap, from)) continue;
     const In* values = source + from.offset(strides);
-    const In* weights = filter + tap.offset(shape.w_strides);
+    const auto* weights = filter + tap.offset(shape.w_strides);
 #pragma unroll(kRepair ? 1 : 4)
     for (int c = 0; c < shape.source_channels(); ++c) {
-      sum += widen(after_prologue<Layer>(params, values[c * strides.channel], dest.outer,
-                                         group * shape.source_channels() + c)) *
-             widen(weights[c * shape.w_source_stride()]);
+      sum += factor(after_prologue<Layer>(params, values[c * strides.channel], dest.outer,
+                                          group * shape.source_channels() + c)) *
+             factor(weights[c * shape.w_source_stride()]);
     }
     if (kRepair && sum != sum) break;
   }

@@ -36,11 +36,11 @@ KILN_INLINE Vector<u32, 4> to_operand(Vector<u32, 4> fragment) {
 template <class T>
 KILN_INLINE void mma_sync(float (&d)[4], const Vector<u32, 4>& a, u32 b0, u32 b1) {
   static_assert(kHasMma<T>);
-#define KILN_MMA(id, type, accumulator, mma, depth, ptx, ...)        \
-  if constexpr (kSame<T, type>)                                      \
-    asm("mma.sync.aligned.m16n8" depth ".row.col.f32." ptx "." ptx   \
-        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
+#define KILN_MMA(id, type, accumulator, filter, mma, depth, ptx, ...) \
+  if constexpr (kSame<T, type>)                                       \
+    asm("mma.sync.aligned.m16n8" depth ".row.col.f32." ptx "." ptx    \
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"  \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])              \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   KILN_MMA_ELEMENTS(KILN_MMA, )
 #undef KILN_MMA

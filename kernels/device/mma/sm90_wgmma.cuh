@@ -151,7 +151,7 @@ KILN_INLINE void multiply_stages(Ring& ring, int steps, Start start, Issued issu
   if constexpr (kTransposeB) KILN_WGMMA(N, types, ", 1, 1")                                     \
   else if constexpr (kTransposeA) KILN_WGMMA(N, types, ", 1, 0")                                \
   else KILN_WGMMA(N, types, ", 0, 0")
-#define KILN_WGMMA_OF(id, type, accumulator, mma, depth, ptx, transposes, N)                    \
+#define KILN_WGMMA_OF(id, type, accumulator, filter, mma, depth, ptx, transposes, N)            \
   if constexpr (kSame<T, type>) { KILN_WGMMA_##transposes(N, depth ".f32." ptx "." ptx) }
 #define KILN_DEFINE_WGMMA(N)                                                                    \
   template <>                                                                                   \

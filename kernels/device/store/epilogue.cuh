@@ -3,6 +3,7 @@
 #include "device/core/activation.cuh"
 #include "device/core/params.h"
 #include "device/core/predicated.cuh"
+#include "device/store/amax.cuh"
 #include "device/store/location.cuh"
 
 namespace kiln::device {
@@ -10,11 +11,14 @@ namespace kiln::device {
 // out = act(alpha * scale[k] * sum + gamma * bias[k] + beta * z), for every kernel, in two steps:
 // Terms, where the channel is known, and finish(), where z can be read. An activation that comes
 // before the residual is part of the first step.
+//
+// An 8-bit problem's scales multiply alpha and beta, and then divide the result. The constructor
+// reads them, so it must come after follow_previous_kernel().
 template <class Layer>
 class Epilogue {
  public:
   using Out = typename Layer::Out;
-  using Real = Accumulator<Out>;
+  using Real = RealOf<Out>;
   static constexpr EpilogueConfig kConfig = Layer::kEpilogue;
 
   // What depends on the channel alone.
@@ -36,11 +40,22 @@ class Epilogue {
     const Out* from;
   };
 
-  KILN_INLINE explicit Epilogue(const Params& params) : params_(params) {}
+  KILN_INLINE explicit Epilogue(const Params& params) : params_(params) {
+    if constexpr (kConfig.residual_scale) residual_scale_ = scale(params.residual_scale);
+    if constexpr (kConfig.divides) {
+      const auto host = static_cast<float>(params.scalars.output_scale);
+      inverse_scale_ = 1 / (kConfig.output_scale ? host * scale(params.output_scale) : host);
+    }
+  }
 
   KILN_INLINE Terms terms(i64 channel) const {
     using Element = typename Layer::ChannelVector;
     Terms terms{static_cast<Real>(params_.scalars.alpha), 0, coefficient()};
+    if constexpr (kConfig.source_scale) terms.gain *= scale(params_.source_scale);
+    if constexpr (kConfig.filter_scale != FilterScale::kNone) {
+      terms.gain *=
+          scale(params_.filter_scale, kConfig.filter_scale == FilterScale::kChannel ? channel : 0);
+    }
     if constexpr (kConfig.scale) {
       terms.gain *= widen(static_cast<const Element*>(params_.scale)[channel]);
     }
@@ -51,7 +66,9 @@ class Epilogue {
     return terms;
   }
 
-  KILN_INLINE bool reads_z() const { return !kConfig.raw && beta() != 0; }
+  KILN_INLINE bool reads_z() const {
+    return !kConfig.raw && static_cast<Real>(params_.scalars.beta) != 0;
+  }
   KILN_INLINE const Out* z() const { return static_cast<const Out*>(params_.z); }
   KILN_INLINE Out* out() const { return static_cast<Out*>(params_.out); }
 
@@ -74,18 +91,31 @@ class Epilogue {
     return kConfig.residual_after_activation ? v : activation(v, coefficient());
   }
 
+  // These two take activated values. amax wants the largest magnitude of those that are stored.
+  KILN_INLINE void raise_amax(u32 to) const { amax_.raise(params_.amax, to); }
+  KILN_INLINE Real divide(Real v) const {
+    if constexpr (kConfig.divides) return v * inverse_scale_;
+    return v;
+  }
+
   // The rest of the formula, for vectors that Terms has been applied to. z_of(i) gives a vector's
   // Z, and write(i, vector) rounds and stores it. z may be the
   // output itself, so only reading all of it before the first write lets its loads overlap.
   template <int kVector, int kCount, class ZOf, class Write>
   KILN_INLINE void finish(Vector<Real, kVector> (&values)[kCount], ZOf z_of, Write write) const {
     if (reads_z()) add_z(values, z_of);
+    [[maybe_unused]] u32 largest = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll
-      for (int j = 0; j < kVector; ++j) values[i][j] = activate(values[i][j]);
+      for (int j = 0; j < kVector; ++j) {
+        const Real value = activate(values[i][j]);
+        if constexpr (kConfig.amax) largest = larger(largest, z_of(i).valid ? magnitude(value) : 0);
+        values[i][j] = divide(value);
+      }
       write(i, values[i]);
     }
+    if constexpr (kConfig.amax) raise_amax(largest);
   }
 
   // The same for one vector of channels, which goes straight to a location that exists.
@@ -101,11 +131,11 @@ class Epilogue {
 
   // The same if the location is valid, with no branch between one such call and the next.
   template <int kVector>
-  KILN_INLINE void finish_if(const Vector<float, kVector>& vector, const Location& location) const {
-    Vector<float, kVector> values[] = {vector};
+  KILN_INLINE void finish_if(const Vector<Real, kVector>& vector, const Location& location) const {
+    Vector<Real, kVector> values[] = {vector};
     finish(
         values, [&](int) { return Z{location.valid, z() + location.z}; },
-        [&](int, const Vector<float, kVector>& results) {
+        [&](int, const Vector<Real, kVector>& results) {
           store_if(location.valid, out() + location.out, narrowed<Out>(results));
         });
   }
@@ -115,7 +145,14 @@ class Epilogue {
   }
 
  private:
-  KILN_INLINE Real beta() const { return static_cast<Real>(params_.scalars.beta); }
+  static KILN_INLINE float scale(const void* scales, i64 index = 0) {
+    return static_cast<const float*>(scales)[index];
+  }
+  KILN_INLINE Real beta() const {
+    const auto host = static_cast<Real>(params_.scalars.beta);
+    if constexpr (kConfig.residual_scale) return host * residual_scale_;
+    return host;
+  }
   KILN_INLINE Real coefficient() const { return static_cast<Real>(params_.scalars.coefficient); }
 
   static KILN_INLINE Real activation(Real v, Real coefficient) {
@@ -128,6 +165,9 @@ class Epilogue {
   }
 
   const Params& params_;
+  float residual_scale_ = 1;
+  float inverse_scale_ = 1;
+  mutable Amax amax_;
 };
 
 }  // namespace kiln::device

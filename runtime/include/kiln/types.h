@@ -55,16 +55,18 @@ enum class DataType : std::uint8_t {
   kBF16,
   kF32,
   kF64,
+  kE4M3,  // fp8 with no infinities, up to 448: PyTorch's float8_e4m3fn
+  kE5M2,
 };
 
 constexpr std::size_t size_of(DataType type) {
   using enum DataType;
-  if (type == kBool || type == kI8 || type == kU8) return 1;
+  if (type == kBool || type == kI8 || type == kU8 || type == kE4M3 || type == kE5M2) return 1;
   if (type == kI16 || type == kU16 || type == kF16 || type == kBF16) return 2;
   return type == kI32 || type == kU32 || type == kF32 ? 4 : 8;
 }
 
-// "f16", "bf16", "i32" and so on.
+// "f16", "bf16", "e4m3", "i32" and so on.
 KILN_API std::string_view to_string(DataType type);
 KILN_API std::optional<DataType> parse_data_type(std::string_view name);
 

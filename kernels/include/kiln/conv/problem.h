@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kiln/conv/fusion.h"
+#include "kiln/conv/quantization.h"
 #include "kiln/operands.h"
 #include "kiln/types.h"
 
@@ -71,7 +72,8 @@ struct Window {
 struct Epilogue {
   bool bias = false;
   bool scale = false;
-  // The type of bias, scale and dbias, which are packed: that of y by default, or f32.
+  // The type of bias, scale and dbias, which are packed: the output's by default, or f32.
+  // With an 8-bit output it is f32.
   std::optional<DataType> vector_type;
   // Has the output's type and shape. It may be the output itself, with the same strides.
   std::optional<Tensor> residual;
@@ -99,6 +101,9 @@ struct SecondConvolution {
 
 // x, w and y have one type (f16, bf16, f32 or f64), but dw may be f32 beside 16-bit x and dy.
 // The bias gradient needs y alone.
+//
+// The forward pass and the data gradient also take 8-bit inputs: a source of e4m3 or e5m2 with w of
+// e4m3, or both of i8. Their output is f32, f16, bf16, e4m3, i8, or for i8 the bare sum in i32.
 struct Problem {
   Pass pass = Pass::kForward;
   Tensor x;
@@ -115,6 +120,7 @@ struct Problem {
   // These two are not for pairs, and the first excludes the two above.
   std::optional<Derivative> derivative;
   std::optional<NormBackward> norm_backward;
+  Quantization quantization;  // only with 8-bit inputs
   bool operator==(const Problem&) const = default;
 };
 
@@ -129,6 +135,7 @@ struct Scalars {
   std::optional<double> norm_coefficient;
   double epsilon = 1e-5;  // of the channel norm, and of the statistics' or the derivative's norm
   std::optional<double> derivative_coefficient;
+  double output_scale = 1;  // only with 8-bit inputs; see Quantization
 };
 
 struct OperandInfo {
