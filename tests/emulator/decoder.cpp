@@ -17,6 +17,8 @@ std::optional<Type> parse_type(std::string_view word) {
   const bool pair = word.ends_with("x2");
   if (pair) word.remove_suffix(2);
   if (word == "bf16") return Type{Type::kBFloat, 16, pair};
+  if (word == "e4m3") return Type{Type::kE4M3, 8, pair};
+  if (word == "e5m2") return Type{Type::kE5M2, 8, pair};
   if (word.empty() || std::string_view("busf").find(word[0]) == std::string_view::npos) return {};
   int bits = 0;
   if (std::from_chars(word.begin() + 1, word.end(), bits).ptr != word.end()) return {};

@@ -12,13 +12,22 @@ namespace kiln::emulator {
 
 struct Type {
   // The first four are spelt as in PTX.
-  enum Kind : char { kBits = 'b', kUnsigned = 'u', kSigned = 's', kFloat = 'f', kBFloat, kTf32 };
+  enum Kind : char {
+    kBits = 'b',
+    kUnsigned = 'u',
+    kSigned = 's',
+    kFloat = 'f',
+    kBFloat,
+    kTf32,
+    kE4M3,
+    kE5M2
+  };
 
   Kind kind = kBits;
   int bits = 32;  // of one element; 1 for a predicate
   bool pair = false;
 
-  [[nodiscard]] bool is_float() const { return kind == kFloat || kind == kBFloat || kind == kTf32; }
+  [[nodiscard]] bool is_float() const { return kind >= kFloat && kind <= kE5M2; }
   [[nodiscard]] int bytes() const { return (pair ? 2 : 1) * bits / 8; }
   bool operator==(const Type&) const = default;
 };

@@ -120,6 +120,7 @@ void decode_conversion(Decoder& d) {
     lanewise<u32>(d, [](u32 bits) { return widen_f16(bits); });
     return;
   }
+  Decoder::require(!to.pair || to.bits != 8 || finish.finite, "this without .satfinite");
   const auto convert = [=](u64 bits) {
     double value = 0;
     if (from.is_float()) {
@@ -133,7 +134,8 @@ void decode_conversion(Decoder& d) {
     return to.is_float() ? finish.result(to, value) : to_integer(to, value);
   };
   elementwise(d, Type(), finish.rounding, sources_of(d), [=](u64 a, u64 b, u64) {
-    return to.pair ? convert(a) << 16 | convert(b) : convert(a);
+    if (from.pair) return convert(a >> from.bits) << to.bits | convert(a);
+    return to.pair ? convert(a) << to.bits | convert(b) : convert(a);
   });
 }
 

@@ -9,6 +9,7 @@ namespace {
 struct Format {
   int exponent_bits;
   int fraction_bits;
+  bool has_infinity = true;
 
   [[nodiscard]] int least_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
 };
@@ -16,6 +17,8 @@ struct Format {
 Format format_of(Type type) {
   if (type.kind == Type::kBFloat) return {8, 7};
   if (type.kind == Type::kTf32) return {8, 10};
+  if (type.kind == Type::kE4M3) return {4, 3, false};
+  if (type.kind == Type::kE5M2) return {5, 2};
   return type.bits == 16 ? Format{5, 10} : type.bits == 32 ? Format{8, 23} : Format{11, 52};
 }
 
@@ -40,7 +43,7 @@ u64 round_to(Format format, double value, Rounding rounding) {
   // The leading one, and any carry, spill into the exponent.
   const u64 magnitude = (static_cast<u64>(std::max(above, 0)) << format.fraction_bits) + kept;
   const u64 most = nearest || away || std::isinf(value) ? infinity : infinity - 1;
-  return std::min(magnitude, most) | (negative ? sign : 0);
+  return std::min(magnitude, format.has_infinity ? most : sign - 2) | (negative ? sign : 0);
 }
 
 double flushed(Type type, double value) {
@@ -53,6 +56,7 @@ double flushed(Type type, double value) {
 double widen(Type type, u64 bits) {
   if (type.bits == 64) return std::bit_cast<double>(bits);
   if (type.bits == 32) return std::bit_cast<float>(static_cast<u32>(bits));
+  if (type.bits == 8) return type.kind == Type::kE4M3 ? widen_e4m3(bits) : widen_e5m2(bits);
   return type.kind == Type::kBFloat ? widen_bf16(bits) : widen_f16(bits);
 }
 

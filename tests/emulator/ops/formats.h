@@ -18,11 +18,17 @@ inline float widen_f16(u32 bits) {
   return std::bit_cast<float>(wide | (bits & 0x8000) << 16);
 }
 inline float widen_bf16(u32 bits) { return std::bit_cast<float>(bits << 16); }
+inline float widen_e5m2(u32 bits) { return widen_f16(bits << 8); }
+inline float widen_e4m3(u32 bits) {
+  const u32 magnitude = (bits & 0x7F) == 0x7F ? 0x7FFF : (bits & 0x7F) << 7;
+  return widen_f16((bits & 0x80) << 8 | magnitude) * 0x1p8F;
+}
 // As the tensor cores do, which drop the low bits.
 inline float widen_tf32(u32 bits) { return std::bit_cast<float>(bits & 0xFFFFE000); }
 
 // Of one element, which is in the low bits.
 double widen(Type type, u64 bits);
+// e4m3 has no infinity, and saturates.
 u64 narrow(Type type, double value, Rounding rounding = Rounding::kNearest);
 
 // What the modifiers of an instruction do to its inputs and its result.

@@ -48,10 +48,10 @@ void decode_matrix_access(Decoder& d, bool loads) {
 }
 
 void decode_mma(Decoder& d) {
-  const Type type = d.type(1);
-  const int shape = d.take_one({"m16n8k4", "m16n8k8", "m16n8k16"});
+  const Type type = d.type(1), b_type = d.type(2);
+  const int shape = d.take_one({"m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32"});
   Decoder::require(shape >= 0 && d.take("row") && d.take("col"), "this shape");
-  Decoder::require(is_operand_type(type) && type == d.type(2), "these types");
+  require_product_types(d);
   const int depth = 4 << shape, span = 4 * packing(type);
   const std::vector<Slot> to = d.dest_slots(d.operand(0)), a = d.sources(d.operand(1)),
                           b = d.sources(d.operand(2)), from = d.sources(d.operand(3));
@@ -60,27 +60,30 @@ void decode_mma(Decoder& d) {
     require_whole_warp(warp, mask);
     ColumnTile columns;
     for (std::size_t i = 0; i < b.size(); ++i) {
-      std::array<float, 2 * kLanes> values;
-      widen_words(type, warp[b[i]], values.data());
+      std::array<float, 4 * kLanes> values;
+      widen_words(b_type, warp[b[i]], values.data());
       for (int n = 0; n < 8; ++n) {
         for (int k = 0; k < span; ++k) columns[n][i * span + k] = values[n * span + k];
       }
     }
-    multiply(warp, rows_from(warp, type, a), columns, depth, from, to);
+    multiply(warp, rows_from(warp, type, a), columns, depth, !type.is_float(), from, to);
   });
 }
 
 }  // namespace
 
-bool is_operand_type(Type type) {
-  return type == kF16 || type.kind == Type::kBFloat || type.kind == Type::kTf32;
+void require_product_types(const Decoder& d) {
+  const Type sums = d.type(0), a = d.type(1), b = d.type(2);
+  const bool bytes = a.bits == 8 && b.bits == 8 && a.is_float() == b.is_float();
+  const bool wider = a == b && (a == kF16 || a.kind == Type::kBFloat || a.kind == Type::kTf32);
+  Decoder::require((bytes || wider) && sums.is_float() == a.is_float(), "these types");
 }
 
 RowTile rows_from(const Warp& warp, Type type, std::span<const Slot> registers) {
   const int span = 4 * packing(type);
   RowTile tile;
   for (std::size_t i = 0; i < registers.size(); ++i) {
-    std::array<float, 2 * kLanes> values;
+    std::array<float, 4 * kLanes> values;
     widen_words(type, warp[registers[i]], values.data());
     for (int k = 0; k < span; ++k) {
       for (int m = 0; m < 8; ++m) tile[i / 2 * span + k][i % 2 * 8 + m] = values[m * span + k];
@@ -89,7 +92,7 @@ RowTile rows_from(const Warp& warp, Type type, std::span<const Slot> registers) 
   return tile;
 }
 
-void multiply(Warp& warp, const RowTile& a, const ColumnTile& b, int depth,
+void multiply(Warp& warp, const RowTile& a, const ColumnTile& b, int depth, bool integers,
               std::span<const Slot> from, std::span<const Slot> to) {
   using Column = float __attribute__((vector_size(16 * sizeof(float))));
   std::array<std::array<float, 16>, 8> products;
@@ -106,7 +109,9 @@ void multiply(Warp& warp, const RowTile& a, const ColumnTile& b, int depth,
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       const float product = products[lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8];
-      sums[i][lane] = std::bit_cast<u32>(std::bit_cast<float>(sums[i][lane]) + product);
+      // 32 products of bytes are exact in f32.
+      sums[i][lane] = integers ? sums[i][lane] + static_cast<i32>(product)
+                               : std::bit_cast<u32>(std::bit_cast<float>(sums[i][lane]) + product);
     }
   }
   for (std::size_t i = 0; i < to.size(); ++i) {

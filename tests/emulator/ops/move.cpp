@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "emulator/memory.h"
 #include "emulator/ops/lanewise.h"
 
@@ -54,9 +56,28 @@ void emit_wide(Decoder& d, Compute compute) {
   }
 }
 
+// To a type of up to 32 bits.
+i64 saturated(i64 value, Type to) {
+  const i64 least = to.kind == Type::kSigned ? -(i64{1} << (to.bits - 1)) : 0;
+  return std::clamp(value, least, least + (i64{1} << to.bits) - 1);
+}
+
+// The third operand's low bits fill what the two results leave.
+void decode_saturating_pack(Decoder& d) {
+  Decoder::require(d.take("sat"));
+  const std::array in = {d.source(1), d.source(2), d.operands() > 3 ? d.source(3) : d.constant(0)};
+  emit_lanewise<i32, i32, u32>(d, d.dest(0), in, [to = d.type(0)](i32 a, i32 b, u32 rest) -> u32 {
+    const auto field = [&](i32 value) { return extend(saturated(value, to), to.bits, false); };
+    return (u64{rest} << to.bits | field(a)) << to.bits | field(b);
+  });
+}
+
 void decode_integer_conversion(Decoder& d) {
-  emit_wide(d, [to = d.type(0), from = d.type(1)](u64 a) {
-    return extend(extend(a, from.bits, from.kind == Type::kSigned), to.bits,
+  if (d.take("pack")) return decode_saturating_pack(d);
+  const Type to = d.type(0), from = d.type(1);
+  emit_wide(d, [=, saturates = to.bits < 64 && from.bits < 64 && d.take("sat")](u64 a) {
+    const u64 value = extend(a, from.bits, from.kind == Type::kSigned);
+    return extend(saturates ? saturated(static_cast<i64>(value), to) : value, to.bits,
                   to.kind == Type::kSigned);
   });
 }

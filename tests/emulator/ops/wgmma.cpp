@@ -39,10 +39,11 @@ class Matrix {
     }
     std::array<float, 8 * kMostDepth> values;
     widen_words(type_, words, values.data());
-    if (!transposed_ && packing(type_) == 2) return std::bit_cast<ColumnTile>(values);
-    ColumnTile result{};
-    for (int k = 0; k < 8 * packing(type_); ++k) {
-      for (int i = 0; i < 8; ++i) result[i][k] = values[transposed_ ? 8 * k + i : 8 * i + k];
+    const int depth = 8 * packing(type_);
+    ColumnTile result;
+    for (int i = 0; i < 8; ++i) {
+      if (!transposed_) std::copy_n(&values[depth * i], depth, result[i].begin());
+      for (int k = 0; transposed_ && k < depth; ++k) result[i][k] = values[8 * k + i];
     }
     return result;
   }
@@ -79,11 +80,12 @@ struct Product {
     for (int k = 0; negates && k < depth(); ++k) {
       for (float& value : rows[k]) value = -value;
     }
-    const Matrix matrix(warp, b, type, transposes_b, touch);
+    const Matrix matrix(warp, b, b_type, transposes_b, touch);
     const std::size_t each = sums.size() * 8 / columns;
     for (u32 n = 0; n < columns; n += 8) {
       const auto part = std::span(sums).subspan(n / 8 * each, each);
-      multiply(warp, rows, matrix.tile(n), depth(), part.first(warp[adds][0] & 1 ? each : 0), part);
+      multiply(warp, rows, matrix.tile(n), depth(), !type.is_float(),
+               part.first(warp[adds][0] & 1 ? each : 0), part);
     }
   }
 
@@ -112,6 +114,7 @@ struct Product {
   }
 
   Type type;
+  Type b_type;
   u32 columns = 0;
   std::vector<Slot> sums;
   std::vector<Slot> a;  // a descriptor, or four registers
@@ -124,16 +127,24 @@ struct Product {
 
 void decode_product(Decoder& d) {
   Product product{.type = d.type(1),
+                  .b_type = d.type(2),
                   .sums = d.dest_slots(d.operand(0)),
                   .a = d.sources(d.operand(1)),
                   .b = d.source(2),
-                  .adds = d.source(3),
-                  .negates = d.immediate(4) != d.immediate(5)};
-  Decoder::require(is_operand_type(product.type) && product.type == d.type(2), "these types");
+                  .adds = d.source(3)};
+  require_product_types(d);
   const std::string_view shape = d.take_prefixed("m64n");
   std::from_chars(shape.begin(), shape.end(), product.columns);
   Decoder::require(product.sums.size() * 2 * packing(d.type(0)) == product.columns, "this shape");
-  if (packing(product.type) == 2) {
+  Decoder::require(shape.ends_with(fmt::format("k{}", product.depth())), "this shape");
+  if (product.type.is_float()) {
+    product.negates = d.immediate(4) != d.immediate(5);
+  } else {
+    Decoder::require(product.columns <= 32 || product.columns % 16 == 0, "this shape");
+  }
+  if (packing(product.type) != 2) {
+    Decoder::require(d.operands() == (product.type.is_float() ? 6 : 4), "these operands");
+  } else {
     product.transposes_a = product.a.size() == 1 && d.immediate(6) != 0;
     product.transposes_b = d.immediate(d.operands() - 1) != 0;
   }

@@ -35,6 +35,22 @@ TEST(Results, OfSingleInstructions) {
       {"cvt.rn.f16x2.f32 %r0, 2049.0, 2051.0;", 0x68006802},
       {"cvt.rn.f16x2.f32 %r0, 65520.0, 0f33C00000;", 0x7C000002},
       {"cvt.rz.relu.bf16x2.f32 %r0, -1.0, 0f3F81FFFF;", 0x00003F81},
+      {"cvt.rn.satfinite.e4m3x2.f32 %h0, 17.0, -19.0; cvt.u32.u16 %r0, %h0;", 0x58DA},
+      {"cvt.rn.satfinite.e4m3x2.f32 %h0, 470.0, 0fFF800000; cvt.u32.u16 %r0, %h0;", 0x7EFE},
+      {"cvt.rn.satfinite.e4m3x2.f32 %h0, 0f7FC00000, 0f3B400000; cvt.u32.u16 %r0, %h0;", 0x7F02},
+      {"cvt.rn.satfinite.e5m2x2.f32 %h0, 65000.0, -1.125; cvt.u32.u16 %r0, %h0;", 0x7BBC},
+      {"cvt.rn.satfinite.relu.e4m3x2.f16x2 %h0, 0x3C00BC00; cvt.u32.u16 %r0, %h0;", 0x3800},
+      {"cvt.rn.f16x2.e4m3x2 %r0, 0x7E81;", 0x5F009800},
+      {"cvt.rn.f16x2.e4m3x2 %r0, 0x7F78;", 0x7FFF5C00},
+      {"cvt.rn.f16x2.e5m2x2 %r0, 0x7C81;", 0x7C008100},
+      {"cvt.pack.sat.s8.s32.b32 %r0, 200, -300, 0x12345678;", 0x56787F80},
+      {"cvt.pack.sat.u16.s32 %r0, -1, 70000;", 0x0000FFFF},
+      {"cvt.sat.s8.s32 %r0, -129;", 0xFFFFFF80},
+      {"cvt.rni.s32.f32 %r0, -2.5;", 0xFFFFFFFE},
+      {"cvt.rni.sat.s8.f32 %r0, 127.5;", 127},
+      {"cvt.rn.f32.s8 %r0, 0x1FF;", 0xBF800000},
+      {"redux.sync.max.u32 %r0, %thread, -1;", 31},
+      {"atom.global.max.u32 %r0, [%memory+1024], %thread;", 4},
       {"cvt.rna.tf32.f32 %r0, 0f3F801000;", 0x3F802000},
       {"mov.b16 %h0, 0x8001; cvt.f32.f16 %r0, %h0;", 0xB3800000},
       {"cvt.rzi.s32.f32 %r0, 0fCF800000;", 0x80000000},
@@ -71,21 +87,36 @@ TEST(Results, OfSingleInstructions) {
 
 // Small integers, and how a kernel's operands hold them.
 struct Factors {
-  explicit Factors(std::string_view name) : type(name), bytes(name == "tf32" ? 4 : 2) {}
+  Factors(std::string_view of_a, std::string_view of_b, int size)
+      : a_type(of_a), b_type(of_b), bytes(size) {}
+
+  static std::vector<Factors> all() {
+    return {{"f16", "f16", 2},   {"bf16", "bf16", 2}, {"tf32", "tf32", 4},
+            {"e4m3", "e4m3", 1}, {"e5m2", "e4m3", 1}, {"s8", "s8", 1}};
+  }
+  [[nodiscard]] bool integers() const { return a_type == "s8"; }
+  [[nodiscard]] std::string_view sum_type() const { return integers() ? "s32" : "f32"; }
+  [[nodiscard]] std::string types() const {
+    return fmt::format("{}.{}.{}", sum_type(), a_type, b_type);
+  }
 
   static int a(int row, int k) { return (row * 5 + k * 3 + row * k) % 7 - 3; }
   static int b(int column, int k) { return (column * 3 + k * k + column / 7) % 5 - 2; }
-  static float product(int row, int column, int depth) {
+  static int product(int row, int column, int depth) {
     int sum = 0;
     for (int k = 0; k < depth; ++k) sum += a(row, k) * b(column, k);
-    return static_cast<float>(sum);
+    return sum;
   }
 
-  void put(Rig& rig, int offset, int value) const {
+  void put(Rig& rig, int offset, std::string_view type, int value) const {
     u32 bits = std::bit_cast<u32>(static_cast<float>(value));
     if (type == "bf16") bits >>= 16;
-    if (type == "f16" && value != 0)
+    if ((type == "f16" || type == "e5m2") && value != 0)
       bits = (bits >> 16 & 0x8000) | ((bits >> 13 & 0x3FFFF) - (112 << 10));
+    if (type == "e5m2") bits >>= 8;
+    if (type == "e4m3" && value != 0)
+      bits = (bits >> 24 & 0x80) | ((bits >> 20 & 0x7FF) - (120 << 3));
+    if (type == "s8") bits = value;
     std::memcpy(reinterpret_cast<char*>(rig.memory.data()) + offset, &bits, bytes);
   }
 
@@ -96,44 +127,46 @@ struct Factors {
         const int word = byte / 4, within = (thread % 4 * 4 + byte % 4) / bytes;
         const int row = thread / 32 * 16 + thread % 32 / 4;
         const int at = offset + 16 * thread + byte;
-        put(rig, at, a(row + word % 2 * 8, word / 2 * 16 / bytes + within));
-        if (threads == 32) put(rig, at + 512, b(row, word * 16 / bytes + within));
+        put(rig, at, a_type, a(row + word % 2 * 8, word / 2 * 16 / bytes + within));
+        if (threads == 32) put(rig, at + 512, b_type, b(row, word * 16 / bytes + within));
       }
     }
   }
 
   // The threads have stored accumulators 4i to 4i + 3 in their 16 bytes from 2048i on.
-  static void expect_products(const Rig& rig, int threads, int columns, int depth) {
+  void expect_products(const Rig& rig, int threads, int columns, int depth) const {
     for (int thread = 0; thread < threads; ++thread) {
       for (int i = 0; i < columns / 2; ++i) {
         const int row = thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8;
         const int column = i / 4 * 8 + thread % 4 * 2 + i % 2;
-        ASSERT_EQ(std::bit_cast<float>(rig.memory[i / 4 * 512 + thread * 4 + i % 4]),
-                  product(row, column, depth))
+        const int sum = product(row, column, depth);
+        ASSERT_EQ(rig.memory[i / 4 * 512 + thread * 4 + i % 4],
+                  integers() ? sum : std::bit_cast<u32>(static_cast<float>(sum)))
             << "row " << row << ", column " << column;
       }
     }
   }
 
-  std::string_view type;
+  std::string_view a_type, b_type;
   int bytes;
 };
 
 TEST(Results, OfMmaInEachShape) {
-  for (const Factors& factors : {Factors("f16"), Factors("bf16"), Factors("tf32")}) {
+  for (const Factors& factors : Factors::all()) {
     for (const bool deep : {false, true}) {
       const int depth = (deep ? 32 : 16) / factors.bytes;
-      SCOPED_TRACE(fmt::format("{} k{}", factors.type, depth));
+      SCOPED_TRACE(fmt::format("{} k{}", factors.types(), depth));
       Rig rig;
       factors.put_fragments(rig, 0, 32);
       rig.run(fmt::format(
           "ld.global.v4.u32 {{%r0,%r1,%r2,%r3}}, [%mine]; ld.global.v2.u32 {{%r4,%r5}}, "
           "[%mine+512];"
-          "mma.sync.aligned.m16n8k{0}.row.col.f32.{1}.{1}.f32 {{%r0,%r1,%r2,%r3}}, {2}, "
+          "mma.sync.aligned.m16n8k{0}.row.col.{1}.{2} {{%r0,%r1,%r2,%r3}}, {3}, "
           "{{0,0,0,0}};"
           "st.global.v4.u32 [%mine], {{%r0,%r1,%r2,%r3}};",
-          depth, factors.type, deep ? "{%r0,%r1,%r2,%r3}, {%r4,%r5}" : "{%r0,%r1}, {%r4}"));
-      Factors::expect_products(rig, 32, 8, depth);
+          depth, factors.types(), factors.sum_type(),
+          deep ? "{%r0,%r1,%r2,%r3}, {%r4,%r5}" : "{%r0,%r1}, {%r4}"));
+      factors.expect_products(rig, 32, 8, depth);
     }
   }
 }
@@ -160,8 +193,8 @@ struct CoreLayout {
 };
 
 void check_wgmma(const Factors& factors, CoreLayout layout, bool from_registers) {
-  SCOPED_TRACE(fmt::format("{}, rows of {} bytes, transposed {}, A in registers {}", factors.type,
-                           layout.width, layout.transposed, from_registers));
+  SCOPED_TRACE(fmt::format("{}, rows of {} bytes, transposed {}, A in registers {}",
+                           factors.types(), layout.width, layout.transposed, from_registers));
   constexpr int kB = 8192, kFragments = 16384;
   const int depth = 32 / factors.bytes;
   Rig rig;
@@ -169,14 +202,16 @@ void check_wgmma(const Factors& factors, CoreLayout layout, bool from_registers)
   factors.put_fragments(rig, kFragments, 128);
   for (int k = 0; k < depth; ++k) {
     for (int i = 0; i < 64; ++i) {
-      factors.put(rig, layout.offset(i, k, factors.bytes), Factors::a(i, k));
-      if (i < 24) factors.put(rig, kB + layout.offset(i, k, factors.bytes), Factors::b(i, k));
+      factors.put(rig, layout.offset(i, k, factors.bytes), factors.a_type, Factors::a(i, k));
+      if (i < 24)
+        factors.put(rig, kB + layout.offset(i, k, factors.bytes), factors.b_type, Factors::b(i, k));
     }
   }
   const int flag = layout.transposed ? 1 : 0;
-  const std::string transposes = factors.bytes == 4 ? ""
-                                 : from_registers   ? fmt::format(", {}", flag)
-                                                    : fmt::format(", {0}, {0}", flag);
+  const std::string options = factors.integers()   ? ""
+                              : factors.bytes != 2 ? ", 1, 1"
+                              : from_registers     ? fmt::format(", 1, 1, {}", flag)
+                                                   : fmt::format(", 1, 1, {0}, {0}", flag);
   const u32 mode = layout.width == 16 ? 0 : 8 - std::countr_zero<u32>(layout.width);
   rig.run(fmt::format(
       R"(@%first mbarrier.init.shared.b64 [%smem+{0}], 1; bar.sync 0;
@@ -187,24 +222,47 @@ void check_wgmma(const Factors& factors, CoreLayout layout, bool from_registers)
          ld.global.v4.u32 {{%r12,%r13,%r14,%r15}}, [%mine+{0}];
          shr.u32 %r16, %smem, 4; or.b32 %r16, %r16, {1}; mov.b64 %d0, {{%r16, {2}}};
          add.u64 %d1, %d0, {3}; wgmma.fence.sync.aligned;
-         wgmma.mma_async.sync.aligned.m64n24k{4}.f32.{5}.{5}
-             {{%r0,%r1,%r2,%r3,%r4,%r5,%r6,%r7,%r8,%r9,%r10,%r11}}, {6}, %d1, 0, 1, 1{7};
+         wgmma.mma_async.sync.aligned.m64n24k{4}.{5}
+             {{%r0,%r1,%r2,%r3,%r4,%r5,%r6,%r7,%r8,%r9,%r10,%r11}}, {6}, %d1, 0{7};
          wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
          st.global.v4.u32 [%mine], {{%r0,%r1,%r2,%r3}};
          st.global.v4.u32 [%mine+2048], {{%r4,%r5,%r6,%r7}};
          st.global.v4.u32 [%mine+4096], {{%r8,%r9,%r10,%r11}};)",
       kFragments, layout.leading() / 16 << 16, layout.stride() / 16 | mode << 30, kB / 16, depth,
-      factors.type, from_registers ? "{%r12,%r13,%r14,%r15}" : "%d0", transposes));
-  Factors::expect_products(rig, 128, 24, depth);
+      factors.types(), from_registers ? "{%r12,%r13,%r14,%r15}" : "%d0", options));
+  factors.expect_products(rig, 128, 24, depth);
 }
 
 TEST(Results, OfWgmmaInEachLayout) {
-  for (const Factors& factors : {Factors("f16"), Factors("bf16"), Factors("tf32")}) {
+  for (const Factors& factors : Factors::all()) {
     for (const int width : {16, 32, 64, 128}) {
       for (const bool from_registers : {false, true}) {
         check_wgmma(factors, {width, false}, from_registers);
         if (factors.bytes == 2) check_wgmma(factors, {width, true}, from_registers);
       }
+    }
+  }
+}
+
+TEST(Results, OfIntegerMmaStayExactPast24Bits) {
+  Rig rig;
+  rig.run(R"(mov.u32 %r4, 0x80808080; mov.u32 %r5, 0x7F7F7F7F;
+             mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%r0,%r1,%r2,%r3},
+                 {%r4,%r4,%r4,%r4}, {%r5,%r5}, {1000000001,0,0,0};
+             st.global.u32 [%mine], %r0;)");
+  EXPECT_EQ(rig.memory[0], 1000000001 - 32 * 128 * 127);
+}
+
+TEST(Results, OfFp8ConversionsKeepEveryFiniteValue) {
+  for (const auto& [type, largest] : {std::pair("e4m3", 0x7EU), std::pair("e5m2", 0x7BU)}) {
+    Rig rig;
+    rig.launch.geometry.block.x = 256;
+    rig.run(fmt::format(R"(cvt.u16.u32 %h0, %thread; cvt.rn.f16x2.{0}x2 %r0, %h0;
+                           cvt.rn.satfinite.{0}x2.f16x2 %h1, %r0; st.global.u16 [%mine], %h1;)",
+                        type));
+    for (u32 bits = 0; bits < 256; ++bits) {
+      if (bits % 128 > largest) continue;
+      EXPECT_EQ(rig.memory[4 * bits], bits) << type;
     }
   }
 }
