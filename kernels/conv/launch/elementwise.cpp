@@ -99,7 +99,7 @@ std::string elementwise_refusal(const Request& request, int channels, double pix
   return fits ? "" : "counts an image's pixels, and its blocks, in 30 bits";
 }
 
-Mapping map_elements(const Request& pass) {
+Mapping map_elements(const Request& pass, int most_vector) {
   const device::Shape& shape = pass.shape;
   const device::Extents& extents = shape.extents;
   const int channels = shape.dest_channels();
@@ -108,7 +108,7 @@ Mapping map_elements(const Request& pass) {
   const std::array all = {extents.x_strides, extents.y_strides, extents.z_strides};
   Mapping mapping{
       .along_channels = pass.any_strides || (channels > 1 && shape.dest_strides().channel == 1),
-      .vector = static_cast<int>(kVectorBytes / size_of(widest)),
+      .vector = std::min(most_vector, static_cast<int>(kVectorBytes / size_of(widest))),
       .flat = !pass.runtime_shapes && !shape.resamples() &&
               std::ranges::all_of(all, [&](auto& s) { return has_flat_images(s, extents.x); })};
   if (mapping.along_channels) {

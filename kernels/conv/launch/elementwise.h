@@ -35,7 +35,7 @@ Request elementwise_request(const Request& like, const Activations& from, const 
 
 // Why the passes below can't take a tensor of this many pixels in each image, or nothing.
 std::string elementwise_refusal(const Request& request, int channels, double pixels);
-Mapping map_elements(const Request& pass);
+Mapping map_elements(const Request& pass, int most_vector = kVectorBytes);
 // `steps` are the most that a thread should take.
 int count_slices(const Request& pass, const Mapping& mapping, int steps);
 Step elementwise_step(std::string_view name, const Request& pass, const Mapping& mapping,

@@ -50,8 +50,8 @@ std::size_t repacked_filter_bytes(const Request& request) {
 Step repack_filter(Request& request) {
   Shape& shape = request.shape;
   const Strides packed = packed_filter(shape, repacked_pitch(request));
-  const Operand copy =
-      request.scratch("repacked w", request.type, {shape.dest_channels(), packed.outer});
+  const Operand copy = request.scratch("repacked w", request.element().filter,
+                                       {shape.dest_channels(), packed.outer});
 
   Shape transposed = shape;
   transposed.c = shape.source_channels();

@@ -23,24 +23,33 @@ __global__ void __launch_bounds__(Layer::kConfig.width* Layer::kConfig.height)
   const bool exists = point.outer < kShape.groups * kShape.k;
   const In* from = static_cast<const In*>(params.w) + point.offset(kConfig.from) +
                    channel * kConfig.from.channel;
+  const auto place = [&] {
+    constexpr Strides kTo = Layer::kShape.w_strides;
+    return point.offset(kTo) + channel * kTo.channel;
+  };
   follow_previous_kernel();
 
-  Vector<Accumulator<In>, kVector> acc{};
+  if constexpr (sizeof(In) == 1) {
+    static_assert(Layer::kEpilogue.raw && kVector == 1, "an 8-bit filter is only ever copied");
+    if (exists) static_cast<In*>(params.out)[place()] = *from;
+  } else {
+    Vector<Accumulator<In>, kVector> acc{};
 #pragma unroll 8
-  for (int slice = threadIdx.y; slice < (exists ? params.slices : 0); slice += kConfig.height) {
-    const auto values =
-        *reinterpret_cast<const Vector<In, kVector>*>(from + slice * params.slice_stride);
+    for (int slice = threadIdx.y; slice < (exists ? params.slices : 0); slice += kConfig.height) {
+      const auto values =
+          *reinterpret_cast<const Vector<In, kVector>*>(from + slice * params.slice_stride);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) acc[i] += widen(values[i]);
-  }
-  acc = reduce_over_y<kConfig.width, kConfig.height>(acc);
-  if (!exists || threadIdx.y != 0) return;
+      for (int i = 0; i < kVector; ++i) acc[i] += widen(values[i]);
+    }
+    acc = reduce_over_y<kConfig.width, kConfig.height>(acc);
+    if (!exists || threadIdx.y != 0) return;
 
-  const Epilogue<Layer> epilogue(params);
+    const Epilogue<Layer> epilogue(params);
 #pragma unroll
-  for (int i = 0; i < kVector; ++i) acc[i] = epilogue.terms(0)(acc[i]);
-  const i64 offset = point.offset(kShape.w_strides) + channel * kShape.w_strides.channel;
-  epilogue.finish(acc, {offset, offset});
+    for (int i = 0; i < kVector; ++i) acc[i] = epilogue.terms(0)(acc[i]);
+    const i64 offset = place();
+    epilogue.finish(acc, {offset, offset});
+  }
 }
 
 }  // namespace kiln::device::split_k

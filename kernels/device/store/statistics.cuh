@@ -13,7 +13,7 @@ namespace kiln::device::statistics {
 template <class Layer>
 class Merge {
   using Out = typename Layer::In;
-  using Real = Accumulator<Out>;
+  using Real = RealOf<Out>;
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr StatisticsConfig kStatistics = Layer::kStatistics;
   static constexpr int kChannels = Layer::kShape.k;

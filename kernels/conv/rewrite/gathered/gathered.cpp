@@ -7,7 +7,7 @@ namespace kiln::conv {
 namespace {
 
 Activations places_of(const Request& request) {
-  return Activations::scratch(request, "resampled dx", request.real_type(),
+  return Activations::scratch(request, "resampled dx", request.element().accumulator,
                               Activations::output(request), resampled_sizes(request.shape));
 }
 
@@ -41,7 +41,7 @@ Request pass_of(const Request& original) {
   const Activations places = places_of(original);
   Request pass = original;
   device::Shape& shape = pass.shape;
-  pass.type = original.real_type();
+  pass.type = places.operand.view.type;
   pass.tf32 = false;
   pass.y = places.operand;
   pass.w.reset();
@@ -72,6 +72,7 @@ Cost gathering_cost(const Request& request) {
 
 extern const Rewrite kGathered{.algorithm = {.name = "gathered",
                                              .uses_tensor_cores = true,
+                                             .takes_8_bit = true,
                                              .fuses = {.prologue = true, .resampling = true},
                                              .refusal = refusal},
                                .parts = at_places,

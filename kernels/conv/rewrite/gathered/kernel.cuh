@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(Layer::kConfig.threads())
   const Shape shape = resolve<Layer>(params.extents);
   const Extents& extents = shape.extents;
   const elementwise::Share<Layer> share(params, shape);
-  const Epilogue<Layer> epilogue(params);
   follow_previous_kernel();
+  const Epilogue<Layer> epilogue(params);
 
 #pragma unroll 1
   for (int pixel = share.first; pixel < share.end; pixel += share.kStep) {
@@ -34,10 +34,11 @@ __global__ void __launch_bounds__(Layer::kConfig.threads())
 #pragma unroll
       for (int i = 0; i < kVector; ++i) sums[i] += part[i];
     });
+    Vector<typename Epilogue<Layer>::Real, kVector> values;
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) sums[i] = epilogue.terms(share.channel + i)(sums[i]);
-    epilogue.finish(sums, {share.offset(point, extents.x_strides),
-                           share.offset(point, extents.z_strides), true});
+    for (int i = 0; i < kVector; ++i) values[i] = epilogue.terms(share.channel + i)(sums[i]);
+    epilogue.finish(values, {share.offset(point, extents.x_strides),
+                             share.offset(point, extents.z_strides), true});
   }
 }
 

@@ -70,6 +70,7 @@ extern const Rewrite kNormPass{
                   .serves = Serves::kBoth,
                   .uses_tensor_cores = true,
                   .takes_any_strides = true,
+                  .takes_8_bit = true,
                   .fuses = {.prologue = true, .resampling = true, .channel_norm = true},
                   .refusal = refusal},
     .parts = without_norm,

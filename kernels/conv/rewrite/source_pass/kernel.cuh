@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/core/predicated.cuh"
 #include "device/core/resampling.cuh"
 #include "device/load/prologue.cuh"
 #include "device/pipeline/elementwise.cuh"
@@ -14,7 +15,8 @@ __global__ void __launch_bounds__(Layer::kConfig.threads())
     kernel(const __grid_constant__ Params params) {
   using T = typename Layer::In;
   constexpr int kVector = Layer::kConfig.vector, kOwn = Layer::kConfig.own_channels();
-  using Elements = Vector<T, kVector>;
+  // The compiler would take a vector of bytes apart, and put it together again.
+  using Elements = Choose<sizeof(T) == 1, Bits<kVector>, Vector<T, kVector>>;
   const Shape shape = resolve<Layer>(params.extents);
   const elementwise::Share<Layer> share(params, shape);
   follow_previous_kernel();

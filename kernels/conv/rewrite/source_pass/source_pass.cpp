@@ -77,6 +77,7 @@ Cost copying_cost(const Request& request) {
 extern const Rewrite kSourcePass{.algorithm = {.name = "source_pass",
                                                .serves = Serves::kBoth,
                                                .uses_tensor_cores = true,
+                                               .takes_8_bit = true,
                                                .fuses = kFusesAll,
                                                .refusal = refusal},
                                  .parts = of_copy,

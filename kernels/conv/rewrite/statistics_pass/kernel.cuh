@@ -12,7 +12,7 @@ template <class Layer>
 __global__ void __launch_bounds__(Layer::kConfig.threads())
     kernel(const __grid_constant__ Params params) {
   using T = typename Layer::In;
-  using Real = Accumulator<T>;
+  using Real = RealOf<T>;
   constexpr Config kMapping = Layer::kConfig;
   constexpr int kVector = kMapping.vector, kOwn = kMapping.own_channels();
   using Elements = Vector<T, kVector>;

@@ -20,11 +20,12 @@ struct Gathering {
 
 Gathering::Gathering(const Request& request) {
   constexpr int kMostSteps = 256;  // for PivotedSums
+  constexpr int kMostVector = 8;   // for the shared memory in which its channels' Moments merge
   const Activations output = Activations::output(request);
   if (!elementwise_refusal(request, output.channels, output.pixels()).empty()) return;
   pass = elementwise_request(request, output, output);
   pass.out = *pass.x;  // it is only read
-  mapping = map_elements(pass);
+  mapping = map_elements(pass, kMostVector);
   slices = count_slices(pass, mapping, kMostSteps);
   slots = slices * (request.statistics->config.per_image ? 1 : request.shape.extents.batch);
   const bool reads_well = output.strides.channel == 1 || output.channels == 1;
@@ -76,6 +77,7 @@ extern const Rewrite kStatisticsPass{.algorithm = {.name = "statistics_pass",
                                                    .serves = Serves::kBoth,
                                                    .uses_tensor_cores = true,
                                                    .takes_any_strides = true,
+                                                   .takes_8_bit = true,
                                                    .fuses = kFusesAll,
                                                    .refusal = refusal},
                                      .parts = without_statistics,
