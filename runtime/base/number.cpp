@@ -11,18 +11,26 @@
 namespace kiln {
 namespace {
 
+constexpr double kLastRoundedToE4M3 = 464;  // half a step past its largest number
+
 struct FloatFormat {
   int exponent_bits;
   int fraction_bits;
+  bool has_infinity = true;  // else only all ones is NaN, and the top exponent holds numbers too
 
   [[nodiscard]] int bias() const { return (1 << (exponent_bits - 1)) - 1; }
   [[nodiscard]] std::uint64_t sign() const { return 1ULL << (exponent_bits + fraction_bits); }
-  [[nodiscard]] std::uint64_t infinity() const { return sign() - (1ULL << fraction_bits); }
+  // The first magnitude past the finite ones.
+  [[nodiscard]] std::uint64_t end() const {
+    return sign() - (has_infinity ? 1ULL << fraction_bits : 1);
+  }
 };
 
 FloatFormat format_of(DataType type) {
   if (type == DataType::kF16) return {5, 10};
   if (type == DataType::kBF16) return {8, 7};
+  if (type == DataType::kE4M3) return {4, 3, false};
+  if (type == DataType::kE5M2) return {5, 2};
   return type == DataType::kF32 ? FloatFormat{8, 23} : FloatFormat{11, 52};
 }
 
@@ -40,7 +48,8 @@ std::uint64_t narrow(double value, FloatFormat format) {
   const std::uint64_t kept = (significand + (1ULL << (dropped - 1)) - 1 + odd) >> dropped;
   // The leading one, and any carry out of the fraction, add to the exponent field.
   const auto field = static_cast<std::uint64_t>(std::max(0, exponent - 1));
-  return sign | std::min((field << format.fraction_bits) + kept, format.infinity());
+  const std::uint64_t most = format.end() - (format.has_infinity ? 0 : 1);
+  return sign | std::min((field << format.fraction_bits) + kept, most);
 }
 
 double widen(std::uint64_t bits, FloatFormat format) {
@@ -50,7 +59,8 @@ double widen(std::uint64_t bits, FloatFormat format) {
   const auto units =
       static_cast<double>(magnitude - (static_cast<std::uint64_t>(below) << format.fraction_bits));
   double value = std::ldexp(units, below + 1 - format.bias() - format.fraction_bits);
-  if (magnitude >= format.infinity()) value = magnitude == format.infinity() ? INFINITY : NAN;
+  if (magnitude >= format.end())
+    value = format.has_infinity && magnitude == format.end() ? INFINITY : NAN;
   return (bits & format.sign()) != 0 ? -value : value;
 }
 
@@ -75,6 +85,7 @@ std::optional<std::uint64_t> convert_number(std::uint64_t bits, DataType from, D
     const double value = to_double(bits, from);
     const std::uint64_t result = from_double(value, to);
     if (std::isfinite(value) && !is_finite(result, to)) return std::nullopt;
+    if (to == DataType::kE4M3 && std::abs(value) > kLastRoundedToE4M3) return std::nullopt;
     return result;
   }
   if (is_floating(from)) return std::nullopt;
@@ -96,8 +107,8 @@ std::uint64_t load_number(const void* data, DataType type) {
 
 bool is_finite(std::uint64_t bits, DataType type) {
   if (!is_floating(type)) return true;
-  const std::uint64_t infinity = format_of(type).infinity();
-  return (bits & infinity) != infinity;
+  const FloatFormat format = format_of(type);
+  return (bits & (format.sign() - 1)) < format.end();
 }
 
 std::string format_number(std::uint64_t bits, DataType type) {

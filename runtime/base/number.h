@@ -23,10 +23,10 @@ constexpr DataType with_other_sign(DataType type) {
   return static_cast<DataType>(static_cast<int>(type) + (is_signed_integer(type) ? 1 : -1));
 }
 
-// Integers of one width stand for each other, and for the 16-bit floats that C++ lacks.
+// Integers of one width stand for each other, and for the narrow floats that C++ lacks.
 constexpr bool same_bits(DataType a, DataType b) {
   const int floats = (is_floating(a) ? 1 : 0) + (is_floating(b) ? 1 : 0);
-  return a == b || (size_of(a) == size_of(b) && floats <= (size_of(a) == 2 ? 1 : 0));
+  return a == b || (size_of(a) == size_of(b) && floats <= (size_of(a) <= 2 ? 1 : 0));
 }
 
 // Whether a kernel that takes a `declared*` can be given a `given*`. Bytes stand for anything.
@@ -34,11 +34,11 @@ constexpr bool can_point_to(DataType declared, DataType given) {
   return declared == DataType::kU8 || declared == DataType::kI8 || same_bits(declared, given);
 }
 
-// To a floating-point type. It rounds once, to nearest with ties to even.
+// To a floating-point type. It rounds once, to nearest with ties to even. e4m3 saturates.
 std::uint64_t from_double(double value, DataType type);
 
 // Empty if the number doesn't fit: an integer out of range, a finite number that would become
-// infinite, or a floating-point number where an integer is wanted.
+// infinite, one that e4m3 would saturate, or a floating-point number where an integer is wanted.
 std::optional<std::uint64_t> convert_number(std::uint64_t bits, DataType from, DataType to);
 
 std::uint64_t load_number(const void* data, DataType type);

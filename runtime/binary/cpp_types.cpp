@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/fail.h"
+#include "base/number.h"
 #include "base/text.h"
 
 namespace kiln {
@@ -16,26 +17,14 @@ namespace {
 using enum DataType;
 
 // The first spelling of each type is the one that Kiln writes.
-constexpr std::array<std::pair<std::string_view, DataType>, 19> kSpellings = {
-    {{"bool", kBool},
-     {"signed char", kI8},
-     {"unsigned char", kU8},
-     {"short", kI16},
-     {"unsigned short", kU16},
-     {"int", kI32},
-     {"unsigned int", kU32},
-     {"long long", kI64},
-     {"unsigned long long", kU64},
-     {"__half", kF16},
-     {"__nv_bfloat16", kBF16},
-     {"float", kF32},
-     {"double", kF64},
-     {"char", kI8},
-     {"unsigned", kU32},
-     {"long", kI64},
-     {"unsigned long", kU64},
-     {"half", kF16},
-     {"nv_bfloat16", kBF16}}};
+constexpr std::array<std::pair<std::string_view, DataType>, 21> kSpellings = {
+    {{"bool", kBool},         {"signed char", kI8},     {"unsigned char", kU8},
+     {"short", kI16},         {"unsigned short", kU16}, {"int", kI32},
+     {"unsigned int", kU32},  {"long long", kI64},      {"unsigned long long", kU64},
+     {"__half", kF16},        {"__nv_bfloat16", kBF16}, {"float", kF32},
+     {"double", kF64},        {"__nv_fp8_e4m3", kE4M3}, {"__nv_fp8_e5m2", kE5M2},
+     {"char", kI8},           {"unsigned", kU32},       {"long", kI64},
+     {"unsigned long", kU64}, {"half", kF16},           {"nv_bfloat16", kBF16}}};
 
 std::string_view unqualified(std::string_view type) {
   for (const std::string_view word : {" restrict", " __restrict", " volatile", " const"}) {
@@ -59,9 +48,10 @@ bool agrees(const Param& param, const CppParam& actual) {
   if (param.kind == Param::Kind::kPointer && !is_pointer) return !known || is_address(*known);
   if (param.kind != Param::Kind::kPointer && is_pointer) return is_address(param.type);
   if (!known || *known == param.type) return true;
-  if (is_pointer && (param.type == kU8 || size_of(*known) == 1)) return true;
-  // Kernels that avoid the toolkit's headers hold 16-bit floats in integers.
-  return *known < kF16 && param.type < kF32 && size_of(*known) == size_of(param.type);
+  if (is_pointer && param.type == kU8) return true;
+  if (is_floating(*known)) return size_of(*known) == 1 && same_bits(*known, param.type);
+  // Kernels that avoid the toolkit's headers hold narrow floats in integers.
+  return (is_pointer && size_of(*known) == 1) || same_bits(*known, param.type);
 }
 
 }  // namespace

@@ -26,8 +26,9 @@ bool widens(DataType from, DataType to) {
 unsigned bit(auto position) { return 1U << static_cast<unsigned>(position); }
 
 std::uint16_t types_where(auto holds) {
+  static_assert(static_cast<unsigned>(DataType::kE5M2) < Signature::Slot::kPointerBit);
   unsigned bits = 0;
-  for (int type = 0; type <= static_cast<int>(DataType::kF64); ++type) {
+  for (int type = 0; type <= static_cast<int>(DataType::kE5M2); ++type) {
     if (holds(static_cast<DataType>(type))) bits |= bit(type);
   }
   return bits;

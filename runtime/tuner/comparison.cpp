@@ -20,6 +20,9 @@ struct Precision {
 
 Precision precision_of(DataType type) {
   if (type == DataType::kF16) return {0x1p-8, 0x1p-14};
+  // One step, which is already far more than a sum's order can change.
+  if (type == DataType::kE4M3) return {0x1p-3, 0x1p-6};
+  if (type == DataType::kE5M2) return {0x1p-2, 0x1p-14};
   if (type == DataType::kF64) return {0x1p-36, std::numeric_limits<double>::min()};
   return {type == DataType::kBF16 ? 0x1p-6 : 0x1p-13, std::numeric_limits<float>::min()};
 }

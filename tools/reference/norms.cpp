@@ -108,7 +108,7 @@ ReferenceValue inverse_deviation(const ReferenceValue& variance, double epsilon,
 
 ReferenceChannelNorm::ReferenceChannelNorm(const Problem& problem, const ReferenceInputs& inputs)
     : norm_(problem.channel_norm->norm),
-      type_(problem.y.type),
+      type_(output_of(problem).type),
       epsilon_(inputs.scalars.epsilon),
       activation_(ActivationFunction::of(problem.channel_norm->activation,
                                          inputs.scalars.norm_coefficient)),

@@ -12,6 +12,7 @@
 #include "reference/host_element.h"
 #include "reference/norms.h"
 #include "reference/parallel.h"
+#include "reference/quantization.h"
 #include "reference/reference_sums.h"
 #include "reference/source.h"
 
@@ -28,6 +29,7 @@ struct Reference::Stage {
   const void* z = nullptr;
   Dims z_strides;
   double alpha = 1, beta = 0, gamma = 1;
+  ReferenceScales scales;
   ActivationFunction activation;
   // Every product is a whole multiple of this. Zero if nothing of the kind is known.
   double unit = 0;
@@ -74,7 +76,7 @@ void bound_by_norms(Stage& stage) {
 }
 
 bool uses_tf32(const Problem& problem) {
-  return problem.math == MathMode::kAllowTf32 && problem.y.type == DataType::kF32;
+  return problem.math == MathMode::kAllowTf32 && source_of(problem).type == DataType::kF32;
 }
 
 // Independent errors, each at most its bound, add up to no more than this many norms of the bounds.
@@ -126,6 +128,7 @@ Stage make_stage(const Problem& problem, Source source, double unit, const Refer
               .alpha = scalars.alpha,
               .beta = scalars.beta.value_or(epilogue.residual ? 1 : 0),
               .gamma = scalars.gamma,
+              .scales = {problem, inputs},
               .activation = ActivationFunction::of(epilogue.activation, scalars.coefficient),
               .unit = inputs.small_integers ? unit : 0};
   stage.problem.second.reset();
@@ -134,7 +137,8 @@ Stage make_stage(const Problem& problem, Source source, double unit, const Refer
   if (problem.pass != Pass::kBackwardBias) {
     stage.b = inputs.need(problem.pass == Pass::kBackwardFilter ? kDy : ids.w);
     if (inputs.accuracy.normwise) bound_by_norms(stage);
-    if (inputs.accuracy.folded_filter && problem.pass != Pass::kBackwardFilter)
+    if (inputs.accuracy.folded_filter && problem.pass != Pass::kBackwardFilter &&
+        !is_8_bit(problem))
       allow_folding(stage, problem.window);
     if (resamples(problem.window)) resample(stage);
   }
@@ -153,6 +157,8 @@ double roundoff(const Stage& stage) { return conv::roundoff(stage.problem.y.type
 // terms' norm where signs are mixed, and below the total where they aren't. TF32 drops up to
 // 2^-10 of each factor, which shrinks the total and scatters it by a fraction of the norm.
 double sum_error(const Stage& stage, const ReferenceSum& sum) {
+  if (source_of(stage.problem).type == DataType::kI8) return 0;
+  if (is_8_bit(stage.problem)) return fp8_sum_error(stage.problem, sum, stage.unit > 0);
   const double norm = std::sqrt(sum.squares);
   if (std::sqrt(sum.terms) * norm < stage.unit / roundoff(stage)) return 0;
   const double error = (sum.terms + 8) * roundoff(stage) * (norm + std::abs(sum.value));
@@ -160,9 +166,13 @@ double sum_error(const Stage& stage, const ReferenceSum& sum) {
 }
 
 // Whether the epilogue rounds nowhere, given terms whose sizes add up to `magnitude`.
-bool epilogue_is_exact(const Stage& stage, double magnitude) {
+bool epilogue_is_exact(const Stage& stage, std::int64_t channel, double magnitude) {
+  if (stage.output.type == DataType::kI32) return true;
+  const ReferenceScales& scales = stage.scales;
   return stage.activation.is_exact() && in_quarters(stage.alpha) && in_quarters(stage.beta) &&
-         in_quarters(stage.gamma) && magnitude * 16 < stage.unit / roundoff(stage);
+         scales.in_quarters(channel) && in_quarters(stage.alpha * scales.of_sum(channel)) &&
+         in_quarters(stage.beta * scales.of_residual()) && in_quarters(stage.gamma) &&
+         magnitude * 16 < stage.unit / roundoff(stage);
 }
 
 ReferenceValue finish(const Stage& stage, const Dims& index, const ReferenceSum& sum,
@@ -171,11 +181,12 @@ ReferenceValue finish(const Stage& stage, const Dims& index, const ReferenceSum&
   const auto per_channel = [&](const void* vector, double absent) {
     return vector != nullptr ? load_element(*epilogue.vector_type, vector, index[1]) : absent;
   };
-  const double gain = stage.alpha * per_channel(stage.scale, 1);
+  const double gain = stage.alpha * stage.scales.of_sum(index[1]) * per_channel(stage.scale, 1);
   const double bias = stage.gamma * per_channel(stage.bias, 0);
   const double z = stage.beta == 0 ? 0
-                                   : stage.beta * load_element(stage.output.type, stage.z,
-                                                               offset_of(index, stage.z_strides));
+                                   : stage.beta * stage.scales.of_residual() *
+                                         load_element(stage.output.type, stage.z,
+                                                      offset_of(index, stage.z_strides));
   const bool z_last = epilogue.residual_after_activation;
   const double v = gain * sum.value + (z_last ? 0 : z) + bias;
   ReferenceValue result{.value =
@@ -192,7 +203,8 @@ ReferenceValue finish(const Stage& stage, const Dims& index, const ReferenceSum&
   const double magnitude = slope * (std::abs(gain * sum.value) + std::abs(z) + std::abs(bias));
   result.norm = slope * std::abs(gain) * std::sqrt(sum.squares);
   result.error = slope * std::abs(gain) * error;
-  if (!epilogue_is_exact(stage, magnitude)) result.error += 8 * roundoff(stage) * magnitude;
+  if (!epilogue_is_exact(stage, index[1], magnitude))
+    result.error += 8 * roundoff(stage) * magnitude;
   result.error += stage.activation.function_error(v, stage.problem.y.type);
   return result;
 }
@@ -249,7 +261,7 @@ void evaluate(const Stage& stage, std::int64_t count, IndexAt index_at, Take tak
           norms_of_independent(sums[i].terms) *
           (std::sqrt(doubts[i].squares) + stage.folding_error * std::sqrt(sums[i].squares));
       take(begin + static_cast<std::int64_t>(i), indices[i],
-           finish(stage, indices[i], sums[i], own + inherited));
+           stage.scales.divided(finish(stage, indices[i], sums[i], own + inherited)));
     }
   });
 }
@@ -322,6 +334,10 @@ Tensor output_of(const Problem& problem) {
 OperandId output_id(Pass pass) {
   constexpr std::array kIds = {kY, kDx, kDw, kDbias};
   return kIds.at(static_cast<std::size_t>(pass));
+}
+
+const Tensor& source_of(const Problem& problem) {
+  return reads_x(problem.pass) ? problem.x : problem.y;
 }
 
 Dims unravel(std::int64_t position, const Dims& shape) {
@@ -414,6 +430,16 @@ std::vector<ReferenceValue> Reference::all() const {
     values[at] = finished(index, v);
   });
   return values;
+}
+
+ReferenceValue Reference::amax(std::span<const Dims> indices) const {
+  const Dims& shape = stage_->output.shape;
+  std::vector<ReferenceValue> values(indices.empty() ? shape.product() : indices.size());
+  evaluate(
+      *stage_, std::ssize(values),
+      [&](std::int64_t at) { return indices.empty() ? unravel(at, shape) : indices[at]; },
+      [&](std::int64_t at, const Dims&, const ReferenceValue& v) { values[at] = v; });
+  return stage_->scales.amax_of(values);
 }
 
 void Reference::write(void* output) const {

@@ -14,6 +14,9 @@ namespace kiln::conv {
 // What a validated problem writes: y (that of `second`, if there is one), dx, dw or dbias.
 Tensor output_of(const Problem& problem);
 OperandId output_id(Pass pass);
+// x, or dy in the data and bias gradients.
+const Tensor& source_of(const Problem& problem);
+inline bool is_8_bit(const Problem& problem) { return size_of(source_of(problem).type) == 1; }
 
 // The index of element `position` of `shape`, counting with the last axis fastest.
 Dims unravel(std::int64_t position, const Dims& shape);
@@ -38,7 +41,8 @@ struct ReferenceInputs {
   std::map<OperandId, const void*> operands;
   Scalars scalars;
   Scalars second;
-  // Every operand holds integers of at most 8 bits, so that a result may be due exactly.
+  // Every operand but the scales of Quantization holds integers of at most 8 bits, so that a result
+  // may be due exactly.
   bool small_integers = false;
   Accuracy accuracy;
 
@@ -74,6 +78,8 @@ class Reference {
   [[nodiscard]] std::vector<ReferenceValue> all() const;
   // Rounds every output into host memory with the strides of output_of(), which may be z.
   void write(void* output) const;
+  // Quantization::amax of these outputs, or of all if none are given.
+  [[nodiscard]] ReferenceValue amax(std::span<const Dims> indices = {}) const;
 
   struct Stage;
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "reference/host_element.h"
+#include "reference/reference.h"
 
 // On each spatial axis, output position p and filter tap t meet input position
 //   i = p * stride + t * dilation - pad_low.
@@ -171,8 +172,8 @@ const float* half_values() {
   return table.data();
 }
 
-template <class Element, class Widen>
-void add_run(const Element* a, const Element* b, const Loop& loop, Widen wide, ReferenceSum& sum) {
+template <class A, class B, class Widen>
+void add_run(const A* a, const B* b, const Loop& loop, Widen wide, ReferenceSum& sum) {
   // Two chains of additions, to hide their latency.
   std::array<double, 2> value{};
   std::array<double, 2> squares{};
@@ -192,8 +193,8 @@ void add_run(const Element* a, const Element* b, const Loop& loop, Widen wide, R
 }
 
 // The outputs advance through their outer loops together, and so share what is in the cache.
-template <class Element, class Widen>
-void add_nests(const Element* a, const Element* b, std::span<const Nest> nests, Widen wide,
+template <class A, class B, class Widen>
+void add_nests(const A* a, const B* b, std::span<const Nest> nests, Widen wide,
                std::span<ReferenceSum> sums) {
   std::array<std::int64_t, 3> most{};
   for (const Nest& nest : nests) {
@@ -226,13 +227,18 @@ void reference_sums(const Problem& problem, const void* a, const void* b,
     if (rotate) std::ranges::rotate(loops, loops.begin() + 1);
   }
   std::ranges::fill(sums, ReferenceSum{});
-  with_element(problem.y.type, [&]<class Element>(Element one) {
-    store_element(problem.y.type, &one, 0, 1);
+  const DataType type = source_of(problem).type;
+  with_element(type, [&]<class Element>(Element one) {
+    store_element(type, &one, 0, 1);
     const auto* left = static_cast<const Element*>(a);
     const auto* right = problem.pass == Pass::kBackwardBias ? &one : static_cast<const Element*>(b);
     if constexpr (std::is_same_v<Element, Half>) {
       add_nests(
           left, right, nests, [table = half_values()](Half h) -> double { return table[h.bits]; },
+          sums);
+    } else if constexpr (std::is_same_v<Element, E5M2>) {
+      add_nests(
+          left, static_cast<const E4M3*>(b), nests, [](auto element) { return widen(element); },
           sums);
     } else {
       add_nests(left, right, nests, [](Element element) { return widen(element); }, sums);

@@ -14,6 +14,7 @@
 #include "reference/host_element.h"
 #include "reference/norms.h"
 #include "reference/parallel.h"
+#include "reference/quantization.h"
 
 namespace kiln::tools {
 namespace {
@@ -37,10 +38,12 @@ class Tally {
     ++verdict_.checked;
     verdict_.exact = verdict_.exact && error == 0;
     if (std::isfinite(got) && std::isfinite(expected.value)) {
-      errors_ += (got - expected.value) * (got - expected.value);
-      squares_ += expected.value * expected.value;
+      const double value = std::clamp(expected.value, lowest_, highest_);
+      errors_ += (got - value) * (got - value);
+      squares_ += value * value;
     }
-    if (std::isnan(expected.value) ? std::isnan(got) : low <= got && got <= high) return;
+    if (std::isnan(expected.value) && std::isnan(got)) return;
+    if (low <= got && got <= high) return;
     // A value that may have overflowed on its way has no bound, and kNotFinite is of either kind.
     if (!std::isfinite(error) && (std::isfinite(expected.value) || !std::isfinite(got))) return;
     if (!std::isfinite(got)) errors_ = HUGE_VAL;
@@ -62,6 +65,9 @@ class Tally {
 
  private:
   const HostTensor& actual_;
+  // Where the type saturates.
+  double lowest_ = conv::round_to(actual_.layout().type, -HUGE_VAL);
+  double highest_ = conv::round_to(actual_.layout().type, HUGE_VAL);
   Verdict verdict_;
   double errors_ = 0;
   double squares_ = 0;
@@ -69,6 +75,8 @@ class Tally {
 
 bool is_nan(conv::Half value) { return (value.bits & 0x7fff) > 0x7c00; }
 bool is_nan(conv::BFloat16 value) { return (value.bits & 0x7fff) > 0x7f80; }
+bool is_nan(conv::E4M3 value) { return (value.bits & 0x7f) == 0x7f; }
+bool is_nan(conv::E5M2 value) { return (value.bits & 0x7f) > 0x7c; }
 bool is_nan(double value) { return std::isnan(value); }
 
 // The index of the element at `offset` of an output, or nothing if that is a gap.
@@ -176,6 +184,19 @@ Verdict check_vector(const HostTensor& actual, std::span<const conv::ReferenceVa
   return tally.verdict();
 }
 
+// The least and the greatest element that is a number, or 0 if that lies beyond.
+std::pair<double, double> range_of(const HostTensor& tensor) {
+  const conv::Tensor& layout = tensor.layout();
+  const bool dense = tensor.dense();
+  std::pair<double, double> range;
+  for (std::int64_t i = 0, count = layout.shape.product(); i < count; ++i) {
+    const double value = dense ? conv::load_element(layout.type, tensor.data(), i)
+                               : tensor.at(conv::unravel(i, layout.shape));
+    range = {std::min(range.first, value), std::max(range.second, value)};
+  }
+  return range;
+}
+
 // The relative error stays that of the main output.
 void include(Verdict& whole, std::string_view name, const Verdict& part) {
   if (whole.wrong == 0 && part.wrong > 0) whole.first_wrong = std::string(name) + part.first_wrong;
@@ -248,6 +269,7 @@ Expectation::Expectation(const HostData& data, double budget)
     }
   }
   values_ = values_of(reference_);
+  if (data.call.problem.quantization.amax) amax_ = reference_.amax(samples_);
 }
 
 std::vector<conv::ReferenceValue> Expectation::values_of(const conv::Reference& reference) const {
@@ -270,8 +292,34 @@ Verdict Expectation::check(const Outputs& actual, Accuracy accuracy) const {
     if (id == conv::kRawGradient) include(verdict, name, check_raw_gradient(*data_, actual.at(id)));
     if (id == conv::kNormalized)
       include(verdict, name, check_normalized(*data_, output, actual.at(id)));
+    if (id == conv::kAmax) include(verdict, name, check_amax(output, actual.at(id)));
     if (statistics.contains(id))
       include(verdict, name, check_vector(actual.at(id), statistics.at(id)));
+  }
+  return verdict;
+}
+
+// Samples only give a lower bound. But rounding is monotonic, so amax must also round to an end of
+// the output's range.
+Verdict Expectation::check_amax(const HostTensor& output, const HostTensor& amax) const {
+  const double got = amax.at({0});
+  conv::ReferenceValue expected = amax_;
+  if (!samples_.empty() &&
+      (got > expected.value || (std::isnan(got) && !find_nans(output).empty())))
+    expected.value = got;
+  Verdict verdict = check_vector(amax, {&expected, 1});
+  if (std::isnan(got) || normalizes_in_place(data_->call.problem)) return verdict;
+
+  const DataType type = output.layout().type;
+  const conv::ReferenceValue top =
+      conv::ReferenceScales(data_->call.problem, data_->reference_inputs()).divided({got});
+  const double inner = std::abs(top.value) - top.error, outer = std::abs(top.value) + top.error;
+  const auto [least, most] = range_of(output);
+  const bool covers = conv::round_to(type, -outer) <= least && most <= conv::round_to(type, outer);
+  const bool reached = least <= conv::round_to(type, -inner) || conv::round_to(type, inner) <= most;
+  if (!covers || !reached) {
+    verdict.damage = fmt::format("it is {:.9g} once divided, but the output goes from {} to {}",
+                                 top.value, least, most);
   }
   return verdict;
 }

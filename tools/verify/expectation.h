@@ -31,7 +31,7 @@ class Expectation {
   // the corners and borders among them. `data` must outlive this object.
   explicit Expectation(const HostData& data, double budget = 2e8);
 
-  // Elements that weren't sampled are still checked for NaN, which unwritten ones hold. The other
+  // Elements that weren't sampled are still checked for NaN, which unwritten floats hold. The other
   // outputs must follow from the main one as it is in `actual`.
   [[nodiscard]] Verdict check(const Outputs& actual, Accuracy accuracy = {}) const;
   // The main output alone.
@@ -43,11 +43,14 @@ class Expectation {
  private:
   [[nodiscard]] std::vector<conv::ReferenceValue> values_of(const conv::Reference& reference) const;
 
+  [[nodiscard]] Verdict check_amax(const HostTensor& output, const HostTensor& amax) const;
+
   const HostData* data_;
   conv::Reference reference_;
   bool sums_show_;             // neither TF32 nor a smooth activation adds errors of its own
   std::vector<Dims> samples_;  // empty when every output is computed
   std::vector<conv::ReferenceValue> values_;
+  conv::ReferenceValue amax_;  // of those values
 };
 
 // `count` different indices in order, or all if there are no more: every corner, then as many

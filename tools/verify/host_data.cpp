@@ -6,6 +6,7 @@
 #include "reference/gradients.h"
 #include "reference/host_element.h"
 #include "reference/norms.h"
+#include "verify/scales.h"
 
 namespace kiln::tools {
 namespace {
@@ -26,10 +27,10 @@ std::string describe(const conv::Scalars& scalars) {
   };
   return fmt::format(
       "alpha={} beta={} gamma={} coefficient={} prologue_coefficient={} norm_coefficient={} "
-      "epsilon={} derivative_coefficient={}",
+      "epsilon={} derivative_coefficient={} output_scale={}",
       scalars.alpha, text(scalars.beta), scalars.gamma, text(scalars.coefficient),
       text(scalars.prologue_coefficient), text(scalars.norm_coefficient), scalars.epsilon,
-      text(scalars.derivative_coefficient));
+      text(scalars.derivative_coefficient), scalars.output_scale);
 }
 
 }  // namespace
@@ -87,6 +88,7 @@ HostData HostData::generate(const Call& call, Fill fill, std::uint64_t seed) {
       variance.set(index, std::abs(variance.at(index)));
     }
   }
+  if (is_8_bit(call.problem)) choose_scales(data, fill, seed);
   return data;
 }
 
@@ -112,6 +114,7 @@ Outputs HostData::expected() const {
   }
   if (problem.norm_backward)
     write_raw_gradient(problem, reference_inputs(), outputs.at(conv::kRawGradient).data());
+  if (problem.quantization.amax) outputs.at(conv::kAmax).set({0}, reference().amax().value);
   if (!problem.statistics && !problem.derivative) return outputs;
   for (const auto& [id, values] :
        problem.statistics ? reference_statistics(problem, reference_inputs(), main.data())

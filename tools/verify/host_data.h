@@ -47,6 +47,9 @@ struct HostData {
 
   // Each tensor gets its own numbers from the seed. An identity fill applies to the filters; the
   // other tensors are then integers, so that the result shows where each came from.
+  //
+  // An 8-bit problem gets scales that suit its data and its output's range. Those that it doesn't
+  // keep in device memory multiply alpha, beta and output_scale in the result's `call`.
   static HostData generate(const Call& call, Fill fill, std::uint64_t seed);
 
   // These two read this object's tensors, so mustn't outlive them.

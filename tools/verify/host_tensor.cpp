@@ -51,7 +51,8 @@ const std::vector<Element>& palette(DataType type, Fill fill) {
     return elements;
   };
   static const auto integers = make([](std::size_t i) { return static_cast<double>(i % 5) - 2; });
-  static const auto gaussians = make(gaussian);
+  static const auto gaussians =
+      make([type](std::size_t i) { return gaussian(i) * deviation_of(type); });
   return fill == Fill::kIntegers ? integers : gaussians;
 }
 
@@ -121,6 +122,15 @@ std::optional<Fill> parse_fill(std::string_view name) {
   return static_cast<Fill>(found - kNames.begin());
 }
 
+double deviation_of(DataType type) {
+  switch (type) {
+    case DataType::kE4M3: return 96;
+    case DataType::kE5M2: return 8192;
+    case DataType::kI8: return 32;
+    default: return 1;
+  }
+}
+
 double value_at(const Array& array, std::int64_t position) {
   switch (array.type) {
     case DataType::kBool:
@@ -184,7 +194,9 @@ void HostTensor::fill(Fill fill, std::uint64_t seed) {
 }
 
 Array HostTensor::to_array() const {
-  const DataType type = layout_.type == DataType::kBF16 ? DataType::kF32 : layout_.type;
+  using enum DataType;
+  const bool widens = layout_.type == kBF16 || layout_.type == kE4M3 || layout_.type == kE5M2;
+  const DataType type = widens ? kF32 : layout_.type;
   Array array{type,
               {layout_.shape.begin(), layout_.shape.end()},
               std::string(layout_.shape.product() * size_of(type), '\0')};

@@ -11,12 +11,12 @@
 
 namespace kiln::tools {
 
-// Repeated, this byte is a NaN in every floating-point type.
+// Repeated, this byte is a NaN in every floating-point type, and -1 in an integer.
 inline constexpr std::uint8_t kPoison = 0xff;
 
 enum class Fill {
   kIntegers,    // uniform from -2 to 2
-  kGaussian,    // mean 0, deviation 1
+  kGaussian,    // mean 0, and deviation_of() the type
   kIdentity,    // 1 where the first two indices are equal and the rest are central, else 0
   kSequential,  // 0 to 255, over and over, with the last axis fastest
   kZeros,
@@ -24,6 +24,9 @@ enum class Fill {
 };
 
 std::optional<Fill> parse_fill(std::string_view name);
+
+// 1, but about a quarter of an 8-bit type's range, as a scale from a tensor's amax makes it.
+double deviation_of(DataType type);
 
 // A strided tensor in host memory.
 class HostTensor {
@@ -44,7 +47,7 @@ class HostTensor {
   void set(const Dims& index, double value);
   void fill(Fill fill, std::uint64_t seed);
 
-  // NumPy has no bfloat16, so that becomes f32.
+  // NumPy has no bfloat16 or fp8, so those become f32.
   [[nodiscard]] Array to_array() const;
 
  private:
