@@ -14,7 +14,7 @@ namespace {
 
 static_assert(static_cast<int>(ErrorCode::kInternal) == KILN_INTERNAL_ERROR);
 static_assert(static_cast<int>(LogLevel::kOff) == KILN_LOG_OFF);
-static_assert(static_cast<int>(DataType::kF64) + KILN_BOOL == KILN_F64);
+static_assert(static_cast<int>(DataType::kE5M2) + KILN_BOOL == KILN_E5M2);
 
 // Far above any struct's size, and below most uninitialised ones.
 constexpr std::size_t kLargestStruct = 4096;
@@ -100,7 +100,7 @@ std::size_t known_bytes(const void* given, std::size_t known, std::size_t oldest
 }
 
 DataType to_type(kiln_type type, std::string_view what) {
-  return static_cast<DataType>(in_range(type, KILN_BOOL, KILN_F64, what) - KILN_BOOL);
+  return static_cast<DataType>(in_range(type, KILN_BOOL, KILN_E5M2, what) - KILN_BOOL);
 }
 
 std::optional<bool> to_switch(kiln_switch value, std::string_view what) {

@@ -47,6 +47,7 @@ conv::Scalars to_scalars(const kiln_conv_scalars* pointer) {
   if (given.epsilon != nullptr) scalars.epsilon = *given.epsilon;
   if (given.derivative_coefficient != nullptr)
     scalars.derivative_coefficient = *given.derivative_coefficient;
+  if (given.output_scale != nullptr) scalars.output_scale = *given.output_scale;
   return scalars;
 }
 

@@ -11,6 +11,7 @@ static_assert(static_cast<int>(conv::Layout::kChannelsLast) == KILN_CHANNELS_LAS
 static_assert(static_cast<int>(conv::Padding::kCircular) == KILN_PAD_CIRCULAR);
 static_assert(static_cast<int>(conv::Per::kImageAndChannel) == KILN_PER_IMAGE_AND_CHANNEL);
 static_assert(static_cast<int>(conv::Norm::kL2) == KILN_NORM_L2);
+static_assert(static_cast<int>(conv::FilterScale::kChannel) == KILN_FILTER_SCALE_CHANNEL);
 
 #define KILN_FIELD(id, name) \
   OperandField { conv::id, #name, offsetof(kiln_conv_operands, name) }
@@ -50,7 +51,12 @@ constexpr std::array kOperandFields = {KILN_FIELD(kX, x),
                                        KILN_FIELD(kSourceP, source_p),
                                        KILN_FIELD(kSourceQ, source_q),
                                        KILN_FIELD(kSourceR, source_r),
-                                       KILN_FIELD(kRawGradient, raw_gradient)};
+                                       KILN_FIELD(kRawGradient, raw_gradient),
+                                       KILN_FIELD(kSourceScale, source_scale),
+                                       KILN_FIELD(kFilterScale, filter_scale),
+                                       KILN_FIELD(kResidualScale, residual_scale),
+                                       KILN_FIELD(kOutputScale, output_scale),
+                                       KILN_FIELD(kAmax, amax)};
 #undef KILN_FIELD
 
 const OperandField& field_of(OperandId id) {
@@ -145,6 +151,16 @@ conv::NormBackward to_norm_backward(const kiln_conv_norm_backward* pointer) {
   return {to_enum(given.per, conv::Per::kImageAndChannel, "norm_backward.per")};
 }
 
+conv::Quantization to_quantization(const kiln_conv_quantization* pointer) {
+  const kiln_conv_quantization given = read(pointer, "quantization");
+  return {.source_scale = given.source_scale != 0,
+          .filter_scale =
+              to_enum(given.filter_scale, conv::FilterScale::kChannel, "quantization.filter_scale"),
+          .residual_scale = given.residual_scale != 0,
+          .output_scale = given.output_scale != 0,
+          .amax = given.amax != 0};
+}
+
 kiln_conv_problem read_problem(const kiln_conv_problem* pointer, std::string_view what) {
   return read(&required(pointer, what), what, offsetof(kiln_conv_problem, prologue));
 }
@@ -157,6 +173,8 @@ conv::SecondConvolution to_second(const kiln_conv_problem* pointer) {
   }
   if (given.derivative != nullptr || given.norm_backward != nullptr)
     refuse("problem.second", "has a derivative or norm_backward, but a pair takes neither");
+  if (given.quantization != nullptr)
+    refuse("problem.second", "has a quantization, but a pair takes no 8-bit inputs");
   return {to_tensor(given.w), to_tensor(given.y), to_window(given.window, given.w),
           to_epilogue(given.epilogue)};
 }
@@ -203,7 +221,8 @@ conv::Problem to_problem(const kiln_conv_problem* pointer) {
       .y = to_tensor(given.y),
       .window = to_window(given.window, given.w),
       .epilogue = to_epilogue(given.epilogue),
-      .math = given.allow_tf32 != 0 ? conv::MathMode::kAllowTf32 : conv::MathMode::kStrict};
+      .math = given.allow_tf32 != 0 ? conv::MathMode::kAllowTf32 : conv::MathMode::kStrict,
+      .quantization = to_quantization(given.quantization)};
   if (given.second != nullptr) problem.second = to_second(given.second);
   if (given.prologue != nullptr) problem.prologue = to_prologue(given.prologue);
   if (given.channel_norm != nullptr) problem.channel_norm = to_channel_norm(given.channel_norm);

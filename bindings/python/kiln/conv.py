@@ -30,6 +30,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Prologue",
+    "Quantization",
     "Scalars",
     "Second",
     "Statistics",
@@ -101,7 +102,9 @@ class Epilogue:
 
     bias: bool = False
     scale: bool = False
-    vector_type: str | None = None  # of bias and scale; the output's by default
+    vector_type: str | None = (
+        None  # of bias and scale; the output's by default, or f32 if that has 8 bits
+    )
     residual: Tensor | None = None
     activation: str = "identity"
     propagate_nan: bool = True
@@ -154,6 +157,20 @@ class NormBackward:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """Which scales of an 8-bit problem are operands, in f32. Each multiplies one of the Scalars.
+
+    A tensor stands for its elements times its scale. The source is x, or the data gradient's dy.
+    """
+
+    source_scale: bool = False  # this and the filter's multiply alpha
+    filter_scale: Literal["none", "tensor", "channel"] = "none"
+    residual_scale: bool = False  # multiplies beta
+    output_scale: bool = False  # divides the epilogue's result
+    amax: bool = False  # writes the largest magnitude of that result, before the division
+
+
+@dataclass(frozen=True)
 class Second:
     """A forward convolution of the first one's result."""
 
@@ -180,6 +197,7 @@ class Problem:
     statistics: Statistics | None = None
     derivative: Derivative | None = None
     norm_backward: NormBackward | None = None
+    quantization: Quantization = Quantization()  # only with 8-bit inputs
 
 
 class Operand(NamedTuple):
@@ -216,3 +234,4 @@ class Scalars:
     norm_coefficient: float | None = None  # of the channel norm's activation
     epsilon: float = 1e-5  # of the channel norm, and of the statistics' or the derivative's norm
     derivative_coefficient: float | None = None
+    output_scale: float = 1.0  # only with 8-bit inputs: it divides the epilogue's result

@@ -60,15 +60,16 @@ Protocol protocol_of(nb::handle object) {
   refuse(fmt::format("'{}' must be an array on a CUDA device, but its memory is elsewhere", name));
 }
 
-// `kind` is NumPy's letter, or 'B' for bfloat16.
+// `kind` is NumPy's letter, or one for a type that it lacks: 'B' for bf16, '4' for e4m3 and '5' for
+// e5m2.
 std::optional<DataType> type_of(char kind, std::int64_t bytes) {
   using enum DataType;
-  constexpr std::string_view kKinds = "biuiuiuiufBff";
+  constexpr std::string_view kKinds = "biuiuiuiufBff45";
   for (std::size_t i = 0; i < kKinds.size(); ++i) {
     const auto type = static_cast<DataType>(i);
     if (kKinds[i] == kind && std::cmp_equal(size_of(type), bytes)) return type;
   }
-  static_assert(kKinds.size() == static_cast<std::size_t>(kF64) + 1);
+  static_assert(kKinds.size() == static_cast<std::size_t>(kE5M2) + 1);
   return std::nullopt;
 }
 
@@ -85,7 +86,7 @@ bool is_reachable(std::int64_t type) {
 
 Array from_dlpack(const dlpack::Tensor& tensor, std::string_view name) {
   if (!is_reachable(tensor.device.device_type)) refuse_host(name);
-  constexpr std::string_view kKindOfCode = "iuf?B?b";
+  constexpr std::string_view kKindOfCode = "iuf?B?b???4?5";
   Array array{.address = DevicePtr(tensor.data) + static_cast<std::int64_t>(tensor.byte_offset),
               .item_bytes = ((tensor.dtype.bits * tensor.dtype.lanes) + 7) / 8,
               .shape = {tensor.shape, tensor.shape + tensor.ndim}};

@@ -116,7 +116,8 @@ class Call {
       refuse(fmt::format("the plan writes '{}', but the array is read-only", name));
     }
     operands_.set(operand.id, array.address);
-    const Tensor actual = to_tensor(array, name);
+    Tensor actual = to_tensor(array, name);
+    if (actual.shape.empty()) actual = {actual.type, {1}, {1}};  // as a scale often is
     if (Tensor* size = size_for(operand.id)) {
       if (same_layout(actual, *size)) return;
       *size = actual;

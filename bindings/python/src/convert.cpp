@@ -43,7 +43,8 @@ DataType to_type(nb::handle name) {
   if (!nb::isinstance<nb::str>(name)) refuse_type("a type", "a name such as 'f16'", name);
   const auto text = nb::cast<std::string_view>(name);
   if (const auto type = parse_data_type(text)) return *type;
-  refuse(fmt::format("'{}' is not a type; they are named like f16, bf16, f32, i32 and u8", text));
+  refuse(fmt::format("'{}' is not a type; they are named like f16, bf16, f32, e4m3, i32 and u8",
+                     text));
 }
 
 Stream to_stream(nb::handle stream) {

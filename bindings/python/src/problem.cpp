@@ -104,13 +104,24 @@ std::optional<conv::NormBackward> to_norm_backward(nb::handle object) {
   return conv::NormBackward{enum_field(object, "per", conv::Per::kImageAndChannel)};
 }
 
+conv::Quantization to_quantization(nb::handle object) {
+  expect(object, "Quantization");
+  return {field<bool>(object, "source_scale"),
+          enum_field(object, "filter_scale", conv::FilterScale::kChannel),
+          field<bool>(object, "residual_scale"), field<bool>(object, "output_scale"),
+          field<bool>(object, "amax")};
+}
+
 }  // namespace
 
 conv::Tensor to_tensor(const Array& array, std::string_view name) {
   // The array interface has no name for bf16, the only other type of its size.
   if ((!array.type && array.item_bytes != 2) || array.shape.size() > Dims::kMaxRank) {
-    refuse(fmt::format("'{}' has {} axes of {}, which no convolution takes", name,
-                       array.shape.size(), array.type_name()));
+    refuse(fmt::format("'{}' has {} axes of {}, which no convolution takes{}", name,
+                       array.shape.size(), array.type_name(),
+                       !array.type && array.item_bytes == 1
+                           ? "; of the float8 types, pass e4m3fn or e5m2 through DLPack"
+                           : ""));
   }
   conv::Tensor tensor{array.type.value_or(DataType::kBF16)};
   for (const std::int64_t size : array.shape) tensor.shape.push_back(size);
@@ -144,7 +155,8 @@ conv::Problem to_problem(nb::handle object) {
       .channel_norm = to_channel_norm(object.attr("channel_norm")),
       .statistics = to_statistics(object.attr("statistics")),
       .derivative = to_derivative(object.attr("derivative")),
-      .norm_backward = to_norm_backward(object.attr("norm_backward"))};
+      .norm_backward = to_norm_backward(object.attr("norm_backward")),
+      .quantization = to_quantization(object.attr("quantization"))};
   if (const nb::object second = object.attr("second"); !second.is_none()) {
     expect(second, "Second");
     problem.second = {tensor_field(second, "w"), tensor_field(second, "y"),
@@ -179,7 +191,8 @@ conv::Scalars to_scalars(nb::handle object) {
           field<std::optional<double>>(object, "prologue_coefficient"),
           field<std::optional<double>>(object, "norm_coefficient"),
           field<double>(object, "epsilon"),
-          field<std::optional<double>>(object, "derivative_coefficient")};
+          field<std::optional<double>>(object, "derivative_coefficient"),
+          field<double>(object, "output_scale")};
 }
 
 }  // namespace kiln::python

@@ -74,7 +74,9 @@ enum {
   KILN_F16,
   KILN_BF16,
   KILN_F32,
-  KILN_F64
+  KILN_F64,
+  KILN_E4M3,
+  KILN_E5M2
 };
 
 /* Zero when there is no driver. */

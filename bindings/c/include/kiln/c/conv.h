@@ -35,6 +35,7 @@ enum {
 enum { KILN_PAD_ZEROS, KILN_PAD_REFLECT, KILN_PAD_REPLICATE, KILN_PAD_CIRCULAR };
 enum { KILN_PER_CHANNEL, KILN_PER_IMAGE_AND_CHANNEL };
 enum { KILN_NORM_RMS, KILN_NORM_LAYER, KILN_NORM_L2 };
+enum { KILN_FILTER_SCALE_NONE, KILN_FILTER_SCALE_TENSOR, KILN_FILTER_SCALE_CHANNEL };
 
 /* Axes are (N, C, spatial...) or (K, C / groups, filter...) whatever the layout. */
 typedef struct kiln_tensor {
@@ -112,6 +113,16 @@ typedef struct kiln_conv_norm_backward {
   int64_t per;
 } kiln_conv_norm_backward;
 
+/* Which scales of an 8-bit problem are operands, and whether it writes amax. */
+typedef struct kiln_conv_quantization {
+  size_t size;
+  int32_t source_scale;
+  int32_t filter_scale;
+  int32_t residual_scale;
+  int32_t output_scale;
+  int64_t amax;
+} kiln_conv_quantization;
+
 typedef struct kiln_conv_problem {
   size_t size;
   int32_t pass;
@@ -129,6 +140,7 @@ typedef struct kiln_conv_problem {
   const kiln_conv_statistics* statistics;
   const kiln_conv_derivative* derivative;
   const kiln_conv_norm_backward* norm_backward;
+  const kiln_conv_quantization* quantization;
 } kiln_conv_problem;
 
 /* These set the type, rank and shape of their last argument, and keep its layout. */
@@ -178,6 +190,7 @@ typedef struct kiln_conv_scalars {
   const double* norm_coefficient;
   const double* epsilon;
   const double* derivative_coefficient;
+  const double* output_scale;
 } kiln_conv_scalars;
 
 /* The activations of one execution, where they aren't the plan's own. */
@@ -206,6 +219,8 @@ typedef struct kiln_conv_operands {
   kiln_address norm_weight_gradient, norm_bias_gradient, bias_gradient, next_p, next_q, next_r;
   /* Of the norm's backward. */
   kiln_address source_raw, source_mean, source_p, source_q, source_r, raw_gradient;
+  /* Of an 8-bit problem. All are f32. */
+  kiln_address source_scale, filter_scale, residual_scale, output_scale, amax;
 } kiln_conv_operands;
 
 KILN_C_API kiln_status kiln_conv_plan_create(kiln_manager* manager,
