@@ -1,11 +1,8 @@
 #include <gtest/gtest.h>
 
-#include <algorithm>
-#include <cmath>
-#include <map>
-#include <ranges>
+#include <functional>
 
-#include "conv/plan/registry.h"
+#include "conv_gpu/each_part.h"
 #include "conv_gpu/random_case.h"
 #include "formats/table.h"
 
@@ -13,103 +10,6 @@
 // or a norm's backward.
 namespace kiln::testing {
 namespace {
-
-// The names that KILN_TEST_PARTS knows.
-std::vector<std::string_view> part_names(const Case& test) {
-  const conv::Problem& problem = test.call.problem;
-  std::vector<std::string_view> names;
-  if (problem.prologue) names.emplace_back("prologue");
-  // Padding shows if the prologue is applied to it too.
-  if (problem.prologue && problem.prologue->b && problem.window.padding == conv::Padding::kZeros &&
-      std::ranges::max(problem.window.pad_low) > 0) {
-    names.emplace_back("zero_padding");
-  }
-  if (problem.window.padding != conv::Padding::kZeros) names.emplace_back("padding");
-  if (problem.window.upsample.product() > 1) names.emplace_back("upsample");
-  if (problem.channel_norm) names.emplace_back("channel_norm");
-  if (problem.statistics) names.emplace_back("statistics");
-  if (problem.statistics && test.edit) names.emplace_back("far_mean");
-  if (const auto& derivative = problem.derivative) {
-    names.emplace_back(derivative->from_result ? "derivative_from_result" : "derivative");
-    if (derivative->norm_groups > 0)
-      names.emplace_back(derivative->per == conv::Per::kChannel ? "batch_sums" : "image_sums");
-  }
-  if (problem.norm_backward) names.emplace_back("norm_backward");
-  if (problem.epilogue.residual_after_activation && problem.epilogue.residual &&
-      problem.epilogue.activation != conv::Activation::kIdentity) {
-    names.emplace_back("late_residual");
-  }
-  names.emplace_back(problem.second ? "pair" : "single");
-  return names;
-}
-
-bool has_wanted_parts(const Case& test) {
-  const std::vector<std::string_view> names = part_names(test);
-  const std::string_view wanted = text_setting("KILN_TEST_PARTS");
-  return std::ranges::all_of(std::views::split(wanted, '+'), [&](const auto& name) {
-    return std::ranges::count(names, std::string_view(name.begin(), name.end())) > 0;
-  });
-}
-
-// Quicker than being refused.
-bool may_take(const conv::Algorithm& algorithm, const conv::Problem& problem) {
-  const conv::Fuses& fuses = algorithm.fuses;
-  return (fuses.prologue || !problem.prologue) && (fuses.statistics || !problem.statistics) &&
-         (fuses.channel_norm || !problem.channel_norm) &&
-         (fuses.derivative || !problem.derivative) &&
-         (fuses.norm_backward || !problem.norm_backward) &&
-         (fuses.resampling || (problem.window.padding == conv::Padding::kZeros &&
-                               problem.window.upsample.product() == 1));
-}
-
-struct Demand {
-  std::int64_t each = 1;  // cases for each algorithm and part
-  bool in_each_pass = false;
-  double most_work = 0;  // multiply-adds
-};
-
-// Unless each pass is wanted, cases with many parts are taken first, so that few are needed.
-std::vector<Case> cases_with_each_part(const DeviceInfo& device, const Demand& demand) {
-  constexpr std::uint64_t kSeeds = 20'000;
-  const std::uint64_t first = setting("KILN_TEST_FIRST", 0);
-  std::multimap<std::size_t, Case, std::greater<>> pool;
-  for (std::uint64_t seed = first; seed < first + kSeeds; ++seed) {
-    Case test = random_case_with_parts(seed);
-    const double work = tools::multiply_adds(test.call.problem);
-    // A fallback would run in place of the algorithm on misaligned pointers.
-    if (work > 0 && work <= demand.most_work && test.placement.misalignment.empty() &&
-        has_wanted_parts(test)) {
-      const std::size_t parts = demand.in_each_pass ? 0 : part_names(test).size();
-      pool.emplace(parts, std::move(test));
-    }
-  }
-  const std::string_view only = text_setting("KILN_TEST_ALGORITHM");
-  std::vector<Case> cases;
-  for (const conv::Algorithm* algorithm : conv::kAlgorithms) {
-    if (!only.empty() && algorithm->name != only) continue;
-    std::map<std::pair<std::string_view, conv::Pass>, int> counts;
-    for (const auto& [parts, test] : pool) {
-      const conv::Pass pass = demand.in_each_pass ? test.call.problem.pass : conv::Pass{};
-      const std::vector<std::string_view> names = part_names(test);
-      const auto is_met = [&](std::string_view name) {
-        return counts[{name, pass}] >= demand.each;
-      };
-      if (std::ranges::all_of(names, is_met) || !may_take(*algorithm, test.call.problem) ||
-          !accepts(algorithm->name, test, device)) {
-        continue;
-      }
-      for (const std::string_view name : names) ++counts[{name, pass}];
-      cases.push_back(test);
-      cases.back().algorithm = algorithm->name;
-    }
-    const bool reached = std::ranges::count(cases, algorithm->name, &Case::algorithm) > 0;
-    EXPECT_TRUE(reached || device.arch.major != 9 || algorithm == &conv::kBiasSum ||
-                !(algorithm->fuses.prologue || serves_only_parts(algorithm->name)) ||
-                !text_setting("KILN_TEST_PARTS").empty())
-        << "no random problem with a part reaches " << algorithm->name;
-  }
-  return cases;
-}
 
 // It compiles nothing, and so reaches many more problems than can be run.
 TEST(ConvParts, EachProblemHasAPlanAndFallbacks) {

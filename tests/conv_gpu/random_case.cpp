@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kiln/error.h"
 #include "verify/random_problem.h"
 
 namespace kiln::testing {
@@ -51,10 +52,67 @@ void misalign(Case& test, Dice& dice) {
   test.placement.workspace_misalignment = dice.among({0, 0, 1, 16});
 }
 
-Case draw_case(Dice& dice, std::uint64_t seed, const tools::Parts& parts) {
+tools::Call any_call(Dice& dice, bool exact, const tools::Parts& parts) {
+  return tools::random_call(dice, tools::random_kind(dice), exact, parts);
+}
+
+// Most are dense and channels-last, as are the layers that gain from 8 bits.
+tools::Call quantizable_call(Dice& dice, bool exact, const tools::Parts& parts) {
+  using enum tools::ProblemKind;
+  const tools::ProblemKind kind =
+      dice.percent(60)
+          ? dice.among({kAligned, kAligned, kAligned, kManyTiles, kLongReduction})
+          : dice.among({kAnything, kAnything, kChannelsFirst, kThin, kDepthwise, kNarrow});
+  for (;;) {
+    tools::Call call = tools::random_call(dice, kind, exact, parts);
+    if (call.problem.pass <= Pass::kBackwardData) return call;
+  }
+}
+
+// Padding and upsampling can make a data gradient's sums too long for i32.
+bool takes_i8(const Problem& problem) {
+  try {
+    quantized(problem, DataType::kI8, DataType::kF32);
+    return true;
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find("i32 holds only") == std::string_view::npos) throw;
+    return false;
+  }
+}
+
+tools::Call quantized_call(Dice& dice, bool exact, const tools::Parts& parts) {
+  using enum DataType;
+  tools::Call call = quantizable_call(dice, exact, parts);
+  Problem& problem = call.problem;
+  const DataType source =
+      dice.percent(40) && takes_i8(problem) ? kI8 : dice.among({kE4M3, kE4M3, kE5M2});
+  if (source == kI8 && !parts.channel_norm && !parts.statistics && dice.percent(15)) {
+    problem.epilogue = {};
+    return {quantized(problem, source, kI32)};
+  }
+  const DataType output =
+      parts.channel_norm ? dice.among({kF32, kF16, kBF16})
+                         : dice.among({kF32, kF16, kBF16, kE4M3, kI8, source == kI8 ? kI8 : kE4M3});
+  const bool wide_vectors = dice.percent(40);
+  problem = quantized(problem, source, output,
+                      {.source_scale = dice.percent(50),
+                       .filter_scale = static_cast<conv::FilterScale>(dice.between(0, 2)),
+                       .residual_scale = problem.epilogue.residual && dice.percent(50),
+                       .output_scale = dice.percent(size_of(output) == 1 ? 60 : 15),
+                       .amax = dice.percent(40)});
+  if (wide_vectors) problem.epilogue.vector_type = kF32;
+  // The scales that come with the data already keep the sums near 1.
+  if (!exact) call.scalars.alpha = dice.among({1.0, -0.7});
+  // So that some of an 8-bit output saturates.
+  if (dice.percent(20)) call.scalars.output_scale = exact ? 0.25 : 0.3;
+  return call;
+}
+
+Case draw_case(Dice& dice, std::uint64_t seed, const tools::Parts& parts,
+               decltype(any_call) draw_call = any_call) {
   const bool exact = dice.percent(parts == tools::Parts{} ? 65 : 45);
   Case test{.name = fmt::format("seed{}", seed),
-            .call = tools::random_call(dice, tools::random_kind(dice), exact, parts),
+            .call = draw_call(dice, exact, parts),
             .fill = exact ? Fill::kIntegers : Fill::kGaussian,
             .seed = seed};
   const Problem& problem = test.call.problem;
@@ -97,6 +155,30 @@ Case random_case_with_parts(std::uint64_t seed) {
     test.planned->prologue->expression = "(a * x + b) * (a * x + b > 0 ? 1 : coefficient)";
   }
   return test;
+}
+
+Case random_quantized_case(std::uint64_t seed) {
+  Dice dice(~seed << 2);
+  const int chance = dice.among({0, 30});
+  return draw_case(dice, seed,
+                   {.padding = dice.percent(chance),
+                    .upsample = dice.percent(chance),
+                    .channel_norm = dice.percent(chance),
+                    .statistics = dice.percent(chance)},
+                   quantized_call);
+}
+
+Problem quantized(Problem problem, DataType source, DataType output,
+                  const conv::Quantization& quantization) {
+  const bool forward = problem.pass == Pass::kForward;
+  (forward ? problem.x : problem.y).type = source;
+  (forward ? problem.y : problem.x).type = output;
+  problem.w.type = source == DataType::kI8 ? source : DataType::kE4M3;
+  if (problem.epilogue.residual) problem.epilogue.residual->type = output;
+  problem.epilogue.vector_type.reset();
+  problem.math = conv::MathMode::kStrict;
+  problem.quantization = quantization;
+  return conv::validated(problem);
 }
 
 void move_mean_far(Case& test) {

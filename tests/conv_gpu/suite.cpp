@@ -191,6 +191,9 @@ class Runner {
         accuracy.folded_filter |= !test.placement.misalignment.empty() || is_resized(test);
         const tools::Verdict verdict = expectation->check(*trial.output, accuracy);
         if (!verdict.ok()) trial.failure = verdict.describe() + " " + trial.failure;
+        if (test.exact &&
+            !expectation->check(trial.output->at(output_of(test.call).id), accuracy).exact)
+          trial.failure += "the reference allows an error";
         if (const auto folder = text_setting("KILN_TEST_SAVE"); !verdict.ok() && !folder.empty()) {
           data.save(fmt::format("{}/{}-{}", folder, test.name, trial.candidate.algorithm),
                     *trial.output);

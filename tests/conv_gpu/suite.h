@@ -23,6 +23,7 @@ struct Case {
   // or the activation as an expression.
   std::optional<conv::Problem> planned;
   bool plant_nan = false;                      // or an infinity, in the source
+  bool exact = false;                          // the reference must allow the main output no error
   std::function<void(tools::HostData&)> edit;  // changes the data once it is filled in
   std::string_view algorithm;                  // the only one to run, unless empty
   std::string_view trait;                      // what the candidate's name must contain

@@ -53,7 +53,7 @@ kiln_emulate_tests(conv_random_gpu_test emulated.
   KILN_TEST_SWEEP=60)
 kiln_emulate_tests(conv_random_gpu_test emulated.sm_80. *.EachAlgorithmInEachPass
                    KILN_FAKE_ARCH=sm_80 KILN_TEST_EACH=1)
-kiln_emulate_tests(conv_api_gpu_test emulated. ConvDeployment.*:ConvParts*)
+kiln_emulate_tests(conv_api_gpu_test emulated. ConvDeployment.*:ConvParts*:ConvQuantized*)
 kiln_emulate_tests(find_gpu_test emulated. -*AtFullSize*)
 kiln_emulate_tests(compiler_gpu_test emulated. StandardHeaders.*)
 
