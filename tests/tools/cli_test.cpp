@@ -164,6 +164,80 @@ TEST_F(Cli, ConvSavesTheChannelNormAndTheStatistics) {
             (Values{6, 0, 10, 0}));
 }
 
+TEST_F(Cli, ConvTakesTheResultBackThroughAnActivationAndANorm) {
+  save("dy.npy", {1, 1, 4}, {1, 2, 3, 4});
+  save("w.npy", {1, 1, 1}, {2});
+  save("raw.npy", {1, 1, 4}, {-1, 3, 3, -1});  // with mean 1 and variance 4
+  save("one.npy", {1}, {1});
+  save("four.npy", {1}, {4});
+  save("a.npy", {1}, {-0.5});
+  const std::string layer = "--pass dgrad --grad-output dy.npy --weight w.npy ";
+  EXPECT_EQ(conv(layer + "--derivative relu --activated raw.npy --bias-gradient db.npy").second,
+            (Values{0, 4, 6, 0}));
+  EXPECT_EQ(take("db.npy").second, Values{10});
+  EXPECT_EQ(conv(layer + "--derivative leaky_relu --derivative-coefficient 0.25 --raw raw.npy "
+                         "--raw-a a.npy --raw-b one.npy")
+                .second,
+            (Values{2, 1, 1.5, 8}));
+
+  // The norm's result is (-4, 4, 4, -4), so the gradient at its input is 2 * (g - 2.5 - 2.5 *
+  // sign).
+  EXPECT_EQ(conv(layer + "--derivative relu --raw raw.npy --raw-norm-groups 1 --raw-mean one.npy "
+                         "--raw-variance four.npy --raw-norm-weight four.npy --epsilon 0 "
+                         "--norm-weight-gradient dg.npy --norm-bias-gradient dh.npy --next-p p.npy "
+                         "--next-q q.npy --next-r r.npy")
+                .second,
+            (Values{0, 4, 6, 0}));
+  EXPECT_EQ(take("dg.npy").second, Values{10});
+  EXPECT_EQ(take("dh.npy").second, Values{10});
+  save("g.npy", {1, 1, 4}, {0, 4, 6, 0});
+  EXPECT_EQ(conv("--pass dgrad --grad-output g.npy --weight w.npy --norm-backward channel "
+                 "--source-raw raw.npy --source-mean one.npy --source-p p.npy --source-q q.npy "
+                 "--source-r r.npy --raw-gradient before.npy")
+                .second,
+            (Values{0, -4, 4, 0}));
+  EXPECT_EQ(take("before.npy").second, (Values{0, -2, 2, 0}));
+}
+
+TEST_F(Cli, ConvScalesRoundsAndSaturates8BitResults) {
+  save("x.npy", {1, 1, 3}, {1, -3, 96});
+  save("w.npy", {2, 1, 1}, {5, -112});
+  save("each.npy", {2}, {1, 0.5});
+  save("z.npy", {1, 2, 3}, {1, 1, 1, 2, 2, 2});
+  const std::string i8 = "--input x.npy --weight w.npy --dtype i8 ";
+  EXPECT_EQ(conv(i8 + "--output-dtype i32").second, (Values{5, -15, 480, -112, 336, -10752}));
+  EXPECT_EQ(
+      conv(i8 + "--output-dtype i8 --filter-scale each.npy --output-scale 2 --amax m.npy").second,
+      (Values{2, -8, 127, -28, 84, -128}));
+  EXPECT_EQ(take("m.npy").second, Values{5376});
+  EXPECT_EQ(
+      conv(i8 + "--source-scale 0.25 --filter-scale 2 --residual z.npy --residual-scale 8").second,
+      (Values{10.5, 0.5, 248, -40, 184, -5360}));
+  EXPECT_EQ(conv("--input x.npy --weight w.npy --dtype e5m2 --output-dtype e4m3").second,
+            (Values{5, -15, 448, -112, 320, -448}));
+  EXPECT_EQ(conv("--pass dgrad --grad-output z.npy --weight w.npy --dtype e4m3 --output-dtype f16")
+                .second,
+            (Values{-219, -219, -219}));
+  // A fill's own scales would suit only its own data.
+  EXPECT_EQ(conv(i8 + "--fill gaussian"), conv(i8));
+}
+
+TEST_F(Cli, ConvRefusesWhatAn8BitTypeCannotHold) {
+  save("one.npy", {1, 1, 1}, {1});
+  const auto with = [&](float value, const std::string& options) {
+    save("x.npy", {1, 1, 2}, {1, value});
+    return kiln("conv --device cpu -o y.npy --input x.npy --weight one.npy --dtype " + options);
+  };
+  for (const float value : {128.0F, -129.0F, 0.5F, NAN})
+    EXPECT_TRUE(with(value, "i8").is(1, "at [0, 0, 1], but i8 holds whole numbers")) << value;
+  EXPECT_TRUE(with(-480, "e4m3").is(1, "e4m3 holds magnitudes up to 448"));
+  EXPECT_TRUE(with(HUGE_VALF, "e4m3").is(1, "up to 448"));
+  EXPECT_TRUE(with(60000, "e5m2").is(1, "up to 57344"));
+  EXPECT_TRUE(with(448, "e4m3 --output-dtype f16 --alpha 200").is(1, "a larger --output-scale"));
+  EXPECT_FALSE(fs::exists(folder / "y.npy"));
+  EXPECT_TRUE(with(-128, "i8").is(0));
+}
+
 TEST_F(Cli, ConvKeepsChannelsLastAndRoundsToTheType) {
   save("x.npy", {1, 3, 2}, {1, 2, 3, 4, 5, 257});
   save("w.npy", {2, 1, 2}, {1, 0, 0, 1});
@@ -222,6 +296,18 @@ TEST_F(Cli, AnOptionThatCannotApplyIsRefused) {
            {both + "--statistics image --norm-groups 0 --next-a a.npy", "at least 1"},
            {both + "--statistics image --mean ./y.npy", "--output and --mean name the same file"},
            {both + "--statistics image --variance x.npy", "choose another --variance"},
+           {both + "--source-scale 2", "--source-scale needs --dtype e4m3"},
+           {both + "--output-dtype f32", "--output-dtype needs --dtype e4m3"},
+           {both + "--dtype i8 --output-scale 0", "--output-scale must be a positive number"},
+           {both + "--dtype i8 --amax x.npy", "choose another --amax"},
+           {both + "--raw x.npy", "--derivative"},
+           {both + "--derivative relu", "needs a file for --raw"},
+           {both + "--derivative identity", "--raw-norm-groups or --bias-gradient"},
+           {both + "--derivative relu --activated x.npy --raw x.npy", "--raw has no effect"},
+           {both + "--derivative relu --raw-norm-groups 0 --next-p p.npy", "at least 1"},
+           {both + "--derivative relu --raw-norm-groups 1", "--norm-weight-gradient"},
+           {both + "--derivative relu --derivative-coefficient 2", "leaky_relu"},
+           {both + "--source-p x.npy", "--norm-backward"},
            {both + "--beta 2", "--residual"},
            {both + "--seed 2", "--fill"},
            {both + "--bias ''", "--bias: the value is empty"},
@@ -366,6 +452,20 @@ TEST_F(Cli, AFusedRowIsPrecompiledAndBenched) {
   EXPECT_EQ(row["workload"]["layers"][0]["padding_mode"], "circular");
   EXPECT_EQ(row["workload"]["prologue"]["per"], "image");
   EXPECT_EQ(row["workload"]["statistics"]["norm_groups"], 3);
+}
+
+TEST_F(Cli, An8BitRowIsPrecompiledAndBenched) {
+  write_file(folder / "8.csv",
+             "n,c,k,input,filter,passes,dtype,output_dtype,quantization\n"
+             "2,4,6,9,3,dgrad,e5m2,bf16,channel_amax\n");
+  ASSERT_TRUE(kiln("precompile 8.csv --arch native --algorithm direct -o pack", fake).is(0));
+  const std::string deployed = fake + " KILN_CACHE_DIR=off KILN_JIT=0 KILN_PACK_PATH=pack";
+  const Json row =
+      Json::parse(kiln("bench 8.csv --algorithm direct --json", deployed).out)["rows"].at(0);
+  EXPECT_TRUE(row.contains("us")) << row;
+  EXPECT_EQ(row["workload"]["dtype"], "e5m2");
+  EXPECT_EQ(row["workload"]["output_dtype"], "bf16");
+  EXPECT_EQ(row["workload"]["quantization"]["filter_scale"], "channel");
 }
 
 TEST_F(Cli, PrecompileLeavesAFolderThatIsNotItsOwn) {

@@ -175,6 +175,51 @@ TEST(Table, StatesTheBackwardPassOfANorm) {
                   parse_table);
 }
 
+const std::string k8BitHeader = "n,c,k,input,filter,passes,dtype,output_dtype,quantization\n";
+
+TEST(Table, StatesThe8BitTypesAndScales) {
+  using enum DataType;
+  const std::vector<Workload> rows = parse_table(
+      k8BitHeader +
+          "2,8,16,9,3,fwd_bias_residual+dgrad_residual,e5m2,bf16,amax_source_channel_residual\n"
+          "2,8,16,9,3,fwd,Float8_E4M3FN,INT8,filter_output\n"
+          "2,8,16,9,3,fwd,int8,int32,\n"
+          "2,8,16,9,3,fwd,bf16,BF16,\n",
+      "file");
+  std::vector<std::array<DataType, 3>> types;
+  types.reserve(rows.size());
+  for (const Workload& row : rows)
+    types.push_back({row.problem.x.type, row.problem.w.type, row.problem.y.type});
+  EXPECT_EQ(types, (decltype(types){{kE5M2, kE4M3, kBF16},
+                                    {kBF16, kE4M3, kE5M2},
+                                    {kE4M3, kE4M3, kI8},
+                                    {kI8, kI8, kI32},
+                                    {kBF16, kBF16, kBF16}}));
+  EXPECT_EQ(rows.at(1).problem.quantization,
+            (conv::Quantization{true, conv::FilterScale::kChannel, true, false, true}));
+  EXPECT_EQ(rows.at(2).problem.quantization,
+            (conv::Quantization{false, conv::FilterScale::kTensor, false, true, false}));
+
+  const auto row = [](const std::string& cells) {
+    return k8BitHeader + "1,8,8,9,3,fwd,i8,i8,\n2,8,16,9,3," + cells;
+  };
+  expect_refusals({{row("fwd,e4m3"), "file:3: a row of e4m3 needs an output_dtype"},
+                   {row("fwd,fp8,f16"), "column 'dtype': expected f16, bf16, tf32, f32, f64, e4m3"},
+                   {row("fwd,e4m3,e5m2"), "column 'output_dtype': expected f32, f16"},
+                   {row("fwd,e4m3,i32"), "y.type is i32"},
+                   {row("fwd,i8,i8,filter_channel"), "either filter or channel"},
+                   {row("wgrad,i8,i8"), "needs the forward pass or the data gradient"},
+                   {row("fwd,f16,f32"), "column 'output_dtype': 'f32' has no effect"},
+                   {row("fwd,f16,,amax"), "column 'quantization': 'amax' has no effect"}},
+                  parse_table);
+}
+
+TEST(Table, WithNo8BitRowTheirColumnsAreTheUsersOwn) {
+  const std::string row = kRow.substr(0, kRow.size() - 1);
+  EXPECT_EQ(summary(replaced(kHeader, "\n", ",quantization,output_dtype\n") + row + ",later,u8"),
+            summary(kHeader + kRow));
+}
+
 TEST(Table, AColumnsNameMayBeWrittenAsWords) {
   const std::string row = "1,8,16,9,3,1,fwd,reflect,,,,rms,image,4";
   for (const char* gap : {" ", "-"}) {
@@ -236,7 +281,7 @@ TEST(Table, SaysWhatIsWrongAndWhere) {
        {with(",3,", ",3x3x3,"), "column 'input': '9x7' has 2 axes"},
        {with(",3,", ",30,"), "file:2: invalid convolution: w.shape"},
        {with(",4,", ",3,"), "8 channels don't divide into 3 groups"},
-       {with("tf32", "i8"), "column 'dtype'"},
+       {with("tf32", "u8"), "column 'dtype'"},
        {with("wgrad", "grad"), "column 'passes'"},
        {with("leaky_relu", "relu_tanh"), "but got 'tanh'"},
        {with("s,a", "s,\"a"), "file:2: a quoted cell has no closing quote"}},
@@ -320,6 +365,7 @@ TEST(Table, TheShippedTablesLoad) {
   EXPECT_EQ(read_table("tools/bench/workloads/awkward.csv").size(), 46);
   EXPECT_EQ(read_table("tools/bench/workloads/pairs.csv").size(), 5);
   EXPECT_EQ(read_table("tools/bench/workloads/fused.csv").size(), 39);
+  EXPECT_EQ(read_table("tools/bench/workloads/quantized.csv").size(), 64);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "base/output.h"
 #include "cli/bench_worker.h"
 #include "cli/outputs.h"
+#include "reference/reference.h"
 
 namespace kiln::cli {
 namespace {
@@ -41,9 +42,20 @@ Json to_json(const conv::Problem& problem) {
   }
   Json json = {{"pass", to_string(problem.pass)},
                {"input", std::vector(x.shape.begin(), x.shape.end())},
-               {"dtype", problem.math == conv::MathMode::kAllowTf32 ? "tf32" : to_string(x.type)},
+               {"dtype", problem.math == conv::MathMode::kAllowTf32
+                             ? "tf32"
+                             : to_string(conv::source_of(problem).type)},
                {"channels_last", x.strides[1] == 1 && x.shape[1] > 1},
                {"layers", layers}};
+  if (conv::is_8_bit(problem)) {
+    const conv::Quantization& scales = problem.quantization;
+    json["output_dtype"] = to_string(conv::output_of(problem).type);
+    json["quantization"] = {{"source_scale", scales.source_scale},
+                            {"filter_scale", to_string(scales.filter_scale)},
+                            {"residual_scale", scales.residual_scale},
+                            {"output_scale", scales.output_scale},
+                            {"amax", scales.amax}};
+  }
   if (const auto& prologue = problem.prologue) {
     json["prologue"] = {{"a", prologue->a},
                         {"b", prologue->b},

@@ -185,7 +185,7 @@ tools::Outputs run_on_gpu(const tools::HostData& data, const ConvArguments& argu
 }
 
 std::vector<OperandFile> output_files(const ConvArguments& arguments) {
-  std::vector<OperandFile> files = arguments.inputs.fusions.outputs();
+  std::vector<OperandFile> files = arguments.inputs.outputs();
   files.insert(files.begin(), {kMainOutput, "--output", arguments.output});
   std::erase_if(files, [](const OperandFile& file) { return file.path.empty(); });
   return files;
@@ -255,6 +255,7 @@ void check_usage(const ConvArguments& arguments) {
     throw UsageError("--output is required, unless --verify, --time or --fill is given");
   }
   inputs.fusions.check_results_are_saved();
+  inputs.gradients.check_results_are_saved();
 }
 
 int convolve(const ConvArguments& arguments) {

@@ -9,11 +9,6 @@
 namespace kiln::cli {
 namespace {
 
-conv::Per per_named(std::string_view option, const std::string& name) {
-  if (const std::optional<conv::Per> per = conv::parse_per(name)) return *per;
-  throw UsageError(fmt::format("{} must be channel or image, not {}", option, quote(name)));
-}
-
 conv::Norm norm_named(const std::string& name) {
   if (const std::optional<conv::Norm> norm = conv::parse_norm(name)) return *norm;
   throw UsageError("--channel-norm must be rms, layer or l2, not " + quote(name));
@@ -58,7 +53,7 @@ void ConvFusions::declare(Command& command) {
       .optional("--norm-bias", &statistics.bias, "That norm's value to add to each channel")
       .optional("--next-a", &statistics.next_a, "Where that a goes, for the next --prologue-a")
       .optional("--next-b", &statistics.next_b, "Where that b goes")
-      .optional("--epsilon", &epsilon, "Of --channel-norm and --norm-groups; 1e-5 by default")
+      .optional("--epsilon", &epsilon, "Of every norm; 1e-5 by default")
       .needs({"--mean", "--variance", "--norm-groups"}, "--statistics")
       .needs({"--norm-weight", "--next-a", "--next-b"}, "--norm-groups")
       .needs({"--norm-weight"}, "--norm-bias")
@@ -120,8 +115,9 @@ void ConvFusions::add_to(conv::Scalars& scalars, const conv::Problem& problem) c
       !has_coefficient(problem.channel_norm.value_or(conv::ChannelNorm{}).activation)) {
     throw UsageError("--channel-norm-coefficient needs clipped_relu, leaky_relu or elu");
   }
-  if (epsilon && !problem.channel_norm && statistics.norm_groups == 0) {
-    throw UsageError("--epsilon needs --channel-norm or --norm-groups");
+  if (epsilon && !problem.channel_norm && statistics.norm_groups == 0 &&
+      problem.derivative.value_or(conv::Derivative{}).norm_groups == 0) {
+    throw UsageError("--epsilon needs --channel-norm, --norm-groups or --raw-norm-groups");
   }
   scalars.prologue_coefficient = prologue.coefficient;
   scalars.norm_coefficient = channel_norm.coefficient;
@@ -139,6 +135,11 @@ void ConvFusions::check_results_are_saved() const {
       (statistics.mean + statistics.variance + statistics.next_a + statistics.next_b).empty()) {
     throw UsageError("--statistics needs --mean, --variance, --next-a or --next-b");
   }
+}
+
+conv::Per per_named(std::string_view option, const std::string& name) {
+  if (const std::optional<conv::Per> per = conv::parse_per(name)) return *per;
+  throw UsageError(fmt::format("{} must be channel or image, not {}", option, quote(name)));
 }
 
 conv::Activation activation_named(const std::string& option, const std::string& name) {

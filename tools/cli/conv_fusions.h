@@ -45,6 +45,7 @@ struct ConvFusions {
   void check_results_are_saved() const;
 };
 
+conv::Per per_named(std::string_view option, const std::string& name);
 // Empty or "none" is the identity. An expression has an option of its own.
 conv::Activation activation_named(const std::string& option, const std::string& name);
 bool has_coefficient(conv::Activation activation, std::string_view expression = {});

@@ -19,8 +19,6 @@ using conv::Layout;
 using conv::Pass;
 using conv::Tensor;
 
-constexpr std::string_view kFill = "fill";
-
 Dims sizes(const std::string& option, std::string_view text) {
   return parse_option(option, text, tools::parse_sizes);
 }
@@ -51,30 +49,20 @@ OperandKind kind_of(OperandId id) {
     case conv::kDy:
     case conv::kW1:
     case conv::kZ:
-    case conv::kZ1: return OperandKind::kData;
-    case conv::kPrologueA:
-    case conv::kPrologueB: return OperandKind::kCoefficient;
-    default: return OperandKind::kVector;
+    case conv::kZ1:
+    case conv::kRaw:
+    case conv::kActivated:
+    case conv::kSourceRaw: return OperandKind::kData;
+    case conv::kBias:
+    case conv::kScale:
+    case conv::kBias1:
+    case conv::kScale1:
+    case conv::kChannelNormWeight:
+    case conv::kChannelNormBias:
+    case conv::kNormWeight:
+    case conv::kNormBias: return OperandKind::kVector;
+    default: return OperandKind::kCoefficient;
   }
-}
-
-bool is_pair(const ConvInputs& given) {
-  return !given.second.weight.empty() || !given.second.weight_shape.empty();
-}
-
-std::vector<OperandFile> operand_files(const ConvInputs& given) {
-  std::vector<OperandFile> files = {
-      {conv::kX, "--input", given.input},
-      {conv::kW, "--weight", given.first.weight},
-      {conv::kDy, "--grad-output", given.grad_output},
-      {conv::kBias, "--bias", given.first.bias},
-      {conv::kScale, "--scale", given.first.scale},
-      {conv::kW1, "--weight1", given.second.weight},
-      {conv::kBias1, "--bias1", given.second.bias},
-      {conv::kScale1, "--scale1", given.second.scale},
-      {is_pair(given) ? conv::kZ1 : conv::kZ, "--residual", given.residual}};
-  std::ranges::copy(given.fusions.inputs(), std::back_inserter(files));
-  return files;
 }
 
 std::vector<std::int64_t> squeezed(const auto& shape) {
@@ -107,17 +95,21 @@ class Loader {
     if (!std::isfinite(given.alpha) || !std::isfinite(given.beta.value_or(0))) {
       throw UsageError("--alpha and --beta must be finite");
     }
-    pair_ = is_pair(given);
+    pair_ = given.is_pair();
     if (!pair_ && given.second != ConvInputs::Layer{}) {
       throw UsageError("the options of a second convolution need --weight1 or --weight1-shape");
     }
-    for (const auto& [id, option, path] : operand_files(given)) {
-      sources_[id] = {option, path};
-      if (!path.empty() && path != kFill) sources_[id].array = tools::read_npy(path);
+    for (const OperandFile& file : given.inputs()) {
+      Source& source = sources_[file.id];
+      if (!source.path.empty()) continue;  // two options name a norm's weight
+      source = {file.option, file.path, scale_as_number(file)};
+      if (!source.array && !file.path.empty() && file.path != ConvInputs::kFill)
+        source.array = tools::read_npy(file.path);
     }
     precision_ = given.dtype.empty()
                      ? tools::Precision{widest(OperandKind::kData).value_or(DataType::kF16)}
                      : parse_option("--dtype", given.dtype, tools::parse_precision);
+    types_ = tools::types_of(pass_, precision_.type, given.scales.output_type(precision_.type));
   }
 
   [[nodiscard]] tools::HostData load() const {
@@ -133,6 +125,7 @@ class Loader {
     }
     call.scalars.coefficient = call.second.coefficient = given_.coefficient;
     given_.fusions.add_to(call.scalars, call.problem);
+    given_.gradients.add_to(call.scalars, call.problem);
     conv::Scalars& last = pair_ ? call.second : call.scalars;
     last.alpha = given_.alpha;
     last.beta = given_.beta;
@@ -159,6 +152,7 @@ class Loader {
       std::memcpy(converted.data(), rounded.data(), converted.bytes());
       data.inputs.insert_or_assign(id, std::move(converted));
       data.small_integers = false;
+      if (kind_of(id) == OperandKind::kData) data.call = call;  // without the scales of a fill
     }
     return data;
   }
@@ -176,14 +170,13 @@ class Loader {
                             : squeezed(array.shape) == squeezed(shape);
   }
 
-  // For each image if a file of the prologue holds more than a value for each channel of `source`.
-  [[nodiscard]] conv::Per prologue_per(const Tensor& source) const {
+  // For each image if one of these files holds more than a value for each channel of `tensor`.
+  [[nodiscard]] conv::Per per_of(std::initializer_list<OperandId> ids, const Tensor& tensor) const {
     const auto is_longer = [&](OperandId id) {
       const std::optional<tools::Array>& array = sources_.at(id).array;
-      return array && std::ssize(*array) > source.shape[1];
+      return array && tensor.shape.size() > 1 && std::ssize(*array) > tensor.shape[1];
     };
-    return is_longer(conv::kPrologueA) || is_longer(conv::kPrologueB) ? conv::Per::kImageAndChannel
-                                                                      : conv::Per::kChannel;
+    return std::ranges::any_of(ids, is_longer) ? conv::Per::kImageAndChannel : conv::Per::kChannel;
   }
 
   // A type that loses nothing of the arrays of one kind.
@@ -216,12 +209,12 @@ class Loader {
     return move_channels(dims, layout_, false);
   }
 
-  [[nodiscard]] Tensor tensor(const Dims& shape) const {
-    return Tensor::packed(precision_.type, shape, layout_);
+  [[nodiscard]] Tensor tensor(DataType type, const Dims& shape) const {
+    return Tensor::packed(type, shape, layout_);
   }
 
   [[nodiscard]] Tensor required(OperandId id, const Dims& shape) const {
-    if (!shape.empty()) return tensor(shape);
+    if (!shape.empty()) return tensor(id == conv::kX ? types_.x : types_.w, shape);
     throw UsageError(
         fmt::format("{0} needs {1} or {1}-shape", given_.pass, sources_.at(id).option));
   }
@@ -243,7 +236,7 @@ class Loader {
   [[nodiscard]] conv::Epilogue epilogue(const ConvInputs::Layer& layer, const Tensor& output,
                                         bool last) const {
     conv::Epilogue result{.bias = !layer.bias.empty(), .scale = !layer.scale.empty()};
-    if (given_.dtype.empty() && size_of(output.type) == 2 &&
+    if ((given_.dtype.empty() || size_of(precision_.type) == 1) && size_of(output.type) == 2 &&
         widest(OperandKind::kVector).value_or(output.type) != output.type) {
       result.vector_type = DataType::kF32;
     }
@@ -277,7 +270,7 @@ class Loader {
       if (given_.first != ConvInputs::Layer{} || given_.flip) {
         throw UsageError("bgrad sums --grad-output, and takes no filter, window or epilogue");
       }
-      result.y = tensor(dy);
+      result.y = tensor(types_.y, dy);
     } else {
       result.w = required(conv::kW, shape(conv::kW, given_.first.weight_shape));
       if (transposed) {
@@ -286,18 +279,23 @@ class Loader {
                                    extra.empty() ? Dims{} : sizes("--output-padding", extra));
       }
       result.x = required(conv::kX, x);
-      result.y = tensor(conv::output_shape(x, result.w.shape, result.window));
+      result.y = tensor(types_.y, conv::output_shape(x, result.w.shape, result.window));
     }
     result.epilogue =
         epilogue(given_.first, pass_ == Pass::kBackwardData ? result.x : result.y, !pair_);
     if (pair_) {
       const Tensor w = required(conv::kW1, shape(conv::kW1, given_.second.weight_shape));
       const conv::Window second = window(given_.second, "1");
-      const Tensor y = tensor(conv::output_shape(result.y.shape, w.shape, second));
+      const Tensor y = tensor(types_.y, conv::output_shape(result.y.shape, w.shape, second));
       result.second = {w, y, second, epilogue(given_.second, y, true)};
     }
     const bool reads_x = pass_ == Pass::kForward || pass_ == Pass::kBackwardFilter;
-    given_.fusions.add_to(result, prologue_per(reads_x ? result.x : result.y));
+    given_.fusions.add_to(
+        result, per_of({conv::kPrologueA, conv::kPrologueB}, reads_x ? result.x : result.y));
+    given_.gradients.add_to(result,
+                            per_of({conv::kRawA, conv::kMean}, reads_x ? result.y : result.x));
+    const std::optional<tools::Array>& filter_scale = sources_.at(conv::kFilterScale).array;
+    result.quantization = given_.scales.quantization(filter_scale && filter_scale->size() == 1);
     return result;
   }
 
@@ -307,69 +305,11 @@ class Loader {
   bool pair_ = false;
   std::optional<tools::Fill> fill_;
   tools::Precision precision_;
+  tools::Types types_;
   std::map<OperandId, Source> sources_;
 };
 
-void declare_layer(Command& command, ConvInputs::Layer& layer, const std::string& suffix) {
-  const auto add = [&](const std::string& name, Command::Target target, const std::string& help) {
-    command.optional(fmt::format(fmt::runtime(name), suffix), target,
-                     suffix.empty() ? help : "The same, for a second convolution");
-  };
-  add("--weight{}", &layer.weight, "The filter: K, C/groups, then its sizes");
-  add("--weight{}-shape", &layer.weight_shape,
-      "Its shape, such as 64x3x7x7, where there is no file");
-  add("--bias{}", &layer.bias, "A value to add to each output channel");
-  add("--scale{}", &layer.scale, "A factor for each output channel");
-  add("--stride{}", &layer.stride, "For all axes, or for each, as in 2x1");
-  add("--pad{}", &layer.pad, "low or low:high, as in 1x0:1x2");
-  add("--padding-mode{}", &layer.padding_mode, "zeros, reflect, replicate or circular");
-  add("--upsample{}", &layer.upsample,
-      "How often each pixel of the input is repeated, as in 1x2x2");
-  add("--dilation{}", &layer.dilation, "For all axes, or for each");
-  add("--groups{}", &layer.groups, "How many groups the channels form");
-  add("--activation{}", &layer.activation,
-      "relu, clipped_relu, leaky_relu, elu, sigmoid, tanh, gelu or silu");
-}
-
 }  // namespace
-
-void ConvInputs::declare(Command& command) {
-  command.optional("--pass", &pass, "fwd, dgrad, wgrad or bgrad")
-      .optional("--input", &input, "x, as .npy: N, C, then 1 to 3 spatial axes")
-      .optional("--input-shape", &input_shape,
-                "Its shape, such as 8x3x224x224, where there is no file")
-      .optional("--grad-output", &grad_output, "dy, for the gradients");
-  declare_layer(command, first, "");
-  declare_layer(command, second, "1");
-  command.optional("--residual", &residual, "z, added before the last activation")
-      .optional("--residual-after-activation", &residual_after_activation,
-                "Add it after that instead")
-      .optional("--alpha", &alpha, "The factor of the last sum")
-      .optional("--beta", &beta, "The factor of the residual; 1 by default")
-      .optional("--coefficient", &coefficient, "The activation's limit or slope")
-      .optional("--expression", &expression, "An activation in CUDA C++, over v and coefficient")
-      .optional("--output-padding", &output_padding,
-                "Extra size of a transposed convolution's result")
-      .optional("--flip", &flip, "True convolution, not cross-correlation")
-      .optional("--dtype", &dtype, "f16, bf16, tf32, f32 or f64; that of the files by default")
-      .optional("--layout", &layout,
-                "channels_last puts the channel axis last in arrays and shapes")
-      .optional("--fill", &fill,
-                "Makes each tensor with no file, or the file 'fill': integers, gaussian, identity, "
-                "sequential, zeros or ones")
-      .optional("--seed", &seed, "For --fill")
-      .needs({"--beta", "--residual-after-activation"}, "--residual")
-      .needs({"--seed"}, "--fill");
-  fusions.declare(command);
-}
-
-std::vector<std::filesystem::path> ConvInputs::files() const {
-  std::vector<std::filesystem::path> paths;
-  for (const OperandFile& file : operand_files(*this)) {
-    if (!file.path.empty() && file.path != kFill) paths.emplace_back(file.path);
-  }
-  return paths;
-}
 
 tools::HostData ConvInputs::load() const { return Loader(*this).load(); }
 

@@ -32,8 +32,8 @@ TensorMap tiled_map(const Param& param, const tools::Array& array, DevicePtr add
 
 tools::Array on_device(const HostArgument& argument) {
   const bool rounds =
-      argument.param.type == DataType::kBF16 && argument.array->type == DataType::kF32;
-  return rounds ? converted(*argument.array, DataType::kBF16) : *argument.array;
+      tools::is_saved_as_f32(argument.param.type) && argument.array->type == DataType::kF32;
+  return rounds ? converted(*argument.array, argument.param.type) : *argument.array;
 }
 
 // With its type, which the runtime compares with the kernel's. C++ has no 16-bit floats.
@@ -102,7 +102,7 @@ void DeviceArguments::add_workspaces(const Kernel& kernel, const Geometry& geome
 tools::Array DeviceArguments::download(std::size_t index) const {
   tools::Array array = on_device(host_[index]);
   copy_to_host(array.bytes.data(), addresses_[index], array.bytes.size(), stream_);
-  return array.type == DataType::kBF16 ? converted(array, DataType::kF32) : array;
+  return tools::is_saved_as_f32(array.type) ? converted(array, DataType::kF32) : array;
 }
 
 void StaticArguments::declare(Command& command) {

@@ -73,10 +73,10 @@ void check_type(const Param& param, const Array& array, std::string_view file) {
     fail(ErrorCode::kInvalidArgument, "{} has {} bytes, but the struct {} has {}", file,
          array.bytes.size(), param.name, param.size);
   }
-  // Bytes stand for anything, Triton's integers have no sign, and NumPy has no bfloat16.
+  // Bytes stand for anything, Triton's integers have no sign, and NumPy has no bfloat16 or float8.
   const bool same_integers = !is_floating(array.type) && !is_floating(param.type) &&
                              size_of(array.type) == size_of(param.type);
-  const bool rounds = param.type == DataType::kBF16 && array.type == DataType::kF32;
+  const bool rounds = tools::is_saved_as_f32(param.type) && array.type == DataType::kF32;
   if (array.type == param.type || param.type == DataType::kU8 || same_integers || rounds) return;
   fail(ErrorCode::kInvalidArgument, "{} holds {}, but {} is {}; save it with that type", file,
        to_string(array.type), param.name, type_name(param));

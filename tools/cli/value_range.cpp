@@ -29,11 +29,34 @@ bool has_nan(const tools::HostTensor& tensor) {
   return find(tensor, [](double value, auto) { return std::isnan(value); }).has_value();
 }
 
-std::string past_the_range(DataType type) {
-  if (type == DataType::kF64) return "past the range of f64";
-  if (type == DataType::kF16) return "past the range of f16, which ends at 65504; try --dtype f32";
-  return fmt::format("past the range of {}, which ends at 3.4e38; try --dtype f64",
-                     to_string(type));
+std::string past_the_range(DataType type, bool of_8_bit_result = false) {
+  if (type == DataType::kF64 || size_of(type) == 1)
+    return fmt::format("past the range of {}", to_string(type));
+  const bool half = type == DataType::kF16;
+  const std::string_view wider = half ? "--dtype f32" : "--dtype f64";
+  return fmt::format("past the range of {}, which ends at {}; try {}", to_string(type),
+                     half ? "65504" : "3.4e38",
+                     of_8_bit_result ? "a larger --output-scale" : wider);
+}
+
+// These types saturate, so the rounded values don't show what was lost.
+void check_8_bit_range(const tools::Array& array, const tools::HostTensor& rounded,
+                       std::string_view path) {
+  const conv::Tensor& layout = rounded.layout();
+  const bool integer = layout.type == DataType::kI8;
+  const double largest = layout.type == DataType::kE4M3 ? 448 : 57344;
+  const auto changed = [&](double value, std::int64_t i) {
+    const double given = value_at(array, i);
+    return value != given && (integer || std::abs(given) > largest);
+  };
+  if (const auto at = find(rounded, changed)) {
+    fail(ErrorCode::kInvalidArgument,
+         "{} has {} at [{}], but {} holds {}; give the tensor divided by its scale{}", path,
+         value_at(array, *at), fmt::join(conv::unravel(*at, layout.shape), ", "),
+         to_string(layout.type),
+         integer ? "whole numbers from -128 to 127" : fmt::format("magnitudes up to {}", largest),
+         integer ? ", and rounded" : "");
+  }
 }
 
 }  // namespace
@@ -41,6 +64,7 @@ std::string past_the_range(DataType type) {
 void check_input_range(const tools::Array& array, const tools::HostTensor& rounded,
                        std::string_view path) {
   const conv::Tensor& layout = rounded.layout();
+  if (size_of(layout.type) == 1) check_8_bit_range(array, rounded, path);
   const auto overflowed = [&](double value, std::int64_t i) {
     return std::isinf(value) && !std::isinf(value_at(array, i));
   };
@@ -65,7 +89,8 @@ void check_result_range(const tools::HostData& data, const tools::HostTensor& ou
   const bool infinite = (!expression || type == DataType::kF16) && has_infinity(output);
   const bool cancelled = !expression && has_nan(output) && !any_input(has_nan);
   if ((infinite || cancelled) && !any_input(has_infinity)) {
-    fail(ErrorCode::kInvalidArgument, "the result has values {}", past_the_range(type));
+    fail(ErrorCode::kInvalidArgument, "the result has values {}",
+         past_the_range(type, conv::is_8_bit(data.call.problem)));
   }
 }
 

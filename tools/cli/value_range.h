@@ -7,8 +7,9 @@
 // `kiln conv` rounds its data to a type, but never lets a type's range turn it into other data.
 namespace kiln::cli {
 
-// Throws if a finite value of `array` became infinite in `rounded`, which is packed in the array's
-// order, or if all became zero, as only a vector such as a bias may harmlessly do.
+// Throws if a value of `array` became infinite or saturated in `rounded`, which is packed in the
+// array's order, if an integer type lost a fraction, or if all became zero, as only a vector such
+// as a bias may harmlessly do.
 void check_input_range(const tools::Array& array, const tools::HostTensor& rounded,
                        std::string_view path);
 

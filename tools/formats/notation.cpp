@@ -26,6 +26,17 @@ std::optional<std::int64_t> to_size(std::string_view text) {
   return error == std::errc() && whole && value >= 0 ? std::optional(value) : std::nullopt;
 }
 
+// Also as NumPy and PyTorch name it: "float16", "int8", "float8_e4m3fn".
+std::optional<DataType> to_type(std::string_view text) {
+  std::string name = lower_case(text);
+  for (const std::string_view longer : {"float", "fp", "int"}) {
+    const std::size_t at = name.find(longer);
+    if (at != std::string::npos) name.erase(at + 1, longer.size() - 1);
+  }
+  if (name.starts_with("f8_e")) name.erase(0, 3);
+  return name == "e4m3fn" ? DataType::kE4M3 : parse_data_type(name);
+}
+
 // Words joined by underscores, some of which have underscores of their own.
 class Words {
  public:
@@ -120,15 +131,26 @@ conv::Layout parse_layout(std::string_view text) {
 }
 
 Precision parse_precision(std::string_view text) {
-  std::string name = lower_case(text);
-  if (name == "tf32") return {DataType::kF32, conv::MathMode::kAllowTf32};
-  for (const std::string_view longer : {"float", "fp"}) {
-    const std::size_t at = name.find(longer);
-    if (at != std::string::npos) name.erase(at + 1, longer.size() - 1);
-  }
-  const std::optional<DataType> type = parse_data_type(name);
-  if (!type || *type < DataType::kF16) refuse(text, "f16, bf16, tf32, f32 or f64");
+  if (lower_case(text) == "tf32") return {DataType::kF32, conv::MathMode::kAllowTf32};
+  const std::optional<DataType> type = to_type(text);
+  if (!type || (*type < DataType::kF16 && *type != DataType::kI8))
+    refuse(text, "f16, bf16, tf32, f32, f64, e4m3, e5m2 or i8");
   return {*type};
+}
+
+DataType parse_output_type(std::string_view text) {
+  using enum DataType;
+  const std::optional<DataType> type = to_type(text);
+  for (const DataType known : {kF32, kF16, kBF16, kE4M3, kI8, kI32}) {
+    if (type == known) return known;
+  }
+  refuse(text, "f32, f16, bf16, e4m3, i8 or i32");
+}
+
+Types types_of(conv::Pass pass, DataType source, DataType output) {
+  const DataType filter = source == DataType::kE5M2 ? DataType::kE4M3 : source;
+  if (pass == conv::Pass::kForward) return {source, filter, output};
+  return {pass == conv::Pass::kBackwardData ? output : source, filter, source};
 }
 
 conv::Epilogue parse_epilogue(std::string_view words, const conv::Tensor& output) {
@@ -232,6 +254,31 @@ conv::NormBackward parse_norm_backward(std::string_view words) {
   if (!rest.take_name(norm.per, conv::Per::kImageAndChannel) || !rest.empty())
     refuse(words, "channel or image");
   return norm;
+}
+
+conv::Quantization parse_quantization(std::string_view words) {
+  conv::Quantization scales;
+  for (Words rest(words); !rest.empty();) {
+    const bool first_of_filter = scales.filter_scale == conv::FilterScale::kNone;
+    if (rest.take("source")) {
+      scales.source_scale = true;
+    } else if (first_of_filter && rest.take("filter")) {
+      scales.filter_scale = conv::FilterScale::kTensor;
+    } else if (first_of_filter && rest.take("channel")) {
+      scales.filter_scale = conv::FilterScale::kChannel;
+    } else if (rest.take("residual")) {
+      scales.residual_scale = true;
+    } else if (rest.take("output")) {
+      scales.output_scale = true;
+    } else if (rest.take("amax")) {
+      scales.amax = true;
+    } else {
+      rest.refuse_rest(
+          "source, either filter or channel, residual, output or amax, as in "
+          "source_channel_output");
+    }
+  }
+  return scales;
 }
 
 }  // namespace kiln::tools

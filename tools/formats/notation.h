@@ -23,8 +23,16 @@ struct Precision {
   DataType type = DataType::kF32;
   conv::MathMode math = conv::MathMode::kStrict;
 };
-// A floating-point type, or "tf32".
+// A floating-point type, "tf32" or "i8".
 Precision parse_precision(std::string_view text);
+// What 8-bit inputs can give.
+DataType parse_output_type(std::string_view text);
+
+struct Types {
+  DataType x = DataType::kF32, w = x, y = x;
+};
+// Of a pass that reads a source of one type and writes another. They differ only with 8-bit inputs.
+Types types_of(conv::Pass pass, DataType source, DataType output);
 
 // Words joined by underscores, such as "bias_residual_leaky_relu". The residual, if it is named,
 // is a copy of `output`, and "residual_after" adds it after the activation. The word "f32" sets the
@@ -40,5 +48,8 @@ conv::Statistics parse_statistics(std::string_view words);
 conv::Derivative parse_derivative(std::string_view words);
 // "channel" or "image".
 conv::NormBackward parse_norm_backward(std::string_view words);
+// Such as "source_channel_output_amax". The filter has one scale with "filter", and one for each
+// channel with "channel".
+conv::Quantization parse_quantization(std::string_view words);
 
 }  // namespace kiln::tools

@@ -19,6 +19,11 @@ struct Array {
   [[nodiscard]] std::size_t size() const { return bytes.size() / size_of(type); }
 };
 
+// NumPy lacks these, and f32 holds each of their values.
+constexpr bool is_saved_as_f32(DataType type) {
+  return type == DataType::kBF16 || type == DataType::kE4M3 || type == DataType::kE5M2;
+}
+
 // Format versions 1 to 3, in either memory order and either byte order. NumPy has no bfloat16: a
 // two-byte void type, which is how ml_dtypes saves it, stands for it.
 Array read_npy(const std::filesystem::path& path);

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "formats/notation.h"
 #include "formats/table_header.h"
+#include "kiln/log.h"
 
 namespace kiln::tools {
 namespace {
@@ -22,6 +23,12 @@ constexpr std::size_t kMaxWorkloads = 100'000;
 class RowReader {
  public:
   RowReader(const TableCells& table, const CsvRow& row) : table_(table), row_(row) {}
+
+  [[nodiscard]] bool is_8_bit() const try {
+    return size_of(precision().type) == 1;
+  } catch (const Error&) {
+    return false;  // append_to() reports it
+  }
 
   void append_to(std::vector<Workload>& workloads) const {
     const std::ptrdiff_t first = std::ssize(workloads);
@@ -43,6 +50,15 @@ class RowReader {
     const bool given = found != table_.columns.end() && found->second < row_.cells.size() &&
                        !row_.cells[found->second].empty();
     return given ? row_.cells[found->second] : std::string(fallback);
+  }
+
+  [[nodiscard]] Precision precision() const { return read("dtype", "f16", parse_precision); }
+
+  [[nodiscard]] DataType output_type() const {
+    if (!is_8_bit()) return precision().type;
+    if (cell("output_dtype").empty())
+      fail(ErrorCode::kBadFormat, "a row of {} needs an output_dtype", cell("dtype"));
+    return read("output_dtype", "", parse_output_type);
   }
 
   void check_nothing_is_ignored(std::span<const Workload> passes) const {
@@ -67,6 +83,9 @@ class RowReader {
             "prologue lacks the word 'expression'");
     require(first.statistics || first.derivative, "norm_groups",
             "the row has no statistics or derivative");
+    require(is_8_bit(), "quantization", "dtype has more than 8 bits");
+    require(is_8_bit() || lower_case(cell("output_dtype")) == lower_case(cell("dtype", "f16")),
+            "output_dtype", "dtype has more than 8 bits");
   }
 
   // A comma may part the axes, as on the command line, but spreadsheets also put one in numbers.
@@ -127,7 +146,8 @@ class RowReader {
   }
 
   // The convolution of `x` whose columns end in `suffix`, with no epilogue yet.
-  [[nodiscard]] conv::SecondConvolution layer(const conv::Tensor& x, conv::Layout layout,
+  [[nodiscard]] conv::SecondConvolution layer(const conv::Tensor& x, const Types& types,
+                                              conv::Layout layout,
                                               const std::string& suffix) const {
     conv::Window window{.stride = sizes("stride" + suffix, "1"),
                         .dilation = sizes("dilation" + suffix, "1"),
@@ -144,8 +164,8 @@ class RowReader {
     }
     const Dims w = shape({read("k" + suffix, "", parse_size), x.shape[1] / window.groups},
                          "filter" + suffix, suffix.empty() ? "" : "1", x.shape.size() - 2);
-    return {conv::Tensor::packed(x.type, w, layout),
-            conv::Tensor::packed(x.type, conv::output_shape(x.shape, w, window), layout), window};
+    return {conv::Tensor::packed(types.w, w, layout),
+            conv::Tensor::packed(types.y, conv::output_shape(x.shape, w, window), layout), window};
   }
 
   [[nodiscard]] conv::Epilogue epilogue(const std::string& column, std::string_view words,
@@ -188,6 +208,7 @@ class RowReader {
     }
     if (!cell("norm_backward").empty())
       problem.norm_backward = read("norm_backward", "", parse_norm_backward);
+    if (is_8_bit()) problem.quantization = read("quantization", "", parse_quantization);
   }
 
   [[nodiscard]] conv::Problem problem(std::string_view pass) const {
@@ -198,21 +219,21 @@ class RowReader {
                   fmt::format("column 'passes': expected fwd, dgrad, wgrad or bgrad, but got {}",
                               quote(pass)));
     }
-    const Precision precision = read("dtype", "f16", parse_precision);
+    const Types types = types_of(*kind, precision().type, output_type());
     const conv::Layout layout = read("layout", "channels_last", parse_layout);
     const std::size_t rank = std::max(sizes("input", "").size(), sizes("filter", "").size());
     const conv::Tensor x = conv::Tensor::packed(
-        precision.type,
-        shape({read("n", "", parse_size), read("c", "", parse_size)}, "input", "", rank), layout);
-    const conv::SecondConvolution first = layer(x, layout, "");
-    conv::Problem result{*kind, x, first.w, first.y, first.window, {}, precision.math};
+        types.x, shape({read("n", "", parse_size), read("c", "", parse_size)}, "input", "", rank),
+        layout);
+    const conv::SecondConvolution first = layer(x, types, layout, "");
+    conv::Problem result{*kind, x, first.w, first.y, first.window, {}, precision().math};
     result.epilogue = epilogue("passes", pass.substr(std::min(split + 1, pass.size())), *kind,
                                *kind == conv::Pass::kBackwardData ? x : first.y, "");
     if (*kind == conv::Pass::kBackwardFilter && result.epilogue.vector_type) {
       result.w.type = *std::exchange(result.epilogue.vector_type, std::nullopt);
     }
     if (!cell("k1").empty()) {
-      result.second = layer(first.y, layout, "1");
+      result.second = layer(first.y, types, layout, "1");
       result.second->epilogue =
           epilogue("epilogue1", cell("epilogue1"), *kind, result.second->y, "1");
     }
@@ -224,10 +245,22 @@ class RowReader {
   const CsvRow& row_;
 };
 
+// In a table with no 8-bit row, columns of these names are the user's own.
+void drop_unused_8_bit_columns(TableCells& table, std::string_view name) {
+  const auto is_8_bit = [&](const CsvRow& row) { return RowReader(table, row).is_8_bit(); };
+  if (std::ranges::any_of(table.rows, is_8_bit)) return;
+  for (const std::string column : {"output_dtype", "quantization"}) {
+    if (table.columns.erase(column) == 0) continue;
+    log(LogLevel::kWarn,
+        fmt::format("{}: ignoring column '{}', since no row has an 8-bit dtype", name, column));
+  }
+}
+
 }  // namespace
 
 std::vector<Workload> parse_table(std::string_view content, std::string_view name) {
-  const TableCells table = split_table(decode_text(std::string(content), name), name);
+  TableCells table = split_table(decode_text(std::string(content), name), name);
+  drop_unused_8_bit_columns(table, name);
   std::vector<Workload> workloads;
   for (const CsvRow& row : table.rows) {
     try {

@@ -28,12 +28,14 @@ constexpr auto kColumns = std::to_array<std::string_view>(
      // Around the convolution
      "padding_mode", "upsample", "padding_mode1", "upsample1", "prologue", "prologue_expression",
      "channel_norm", "statistics", "norm_groups", "derivative", "norm_backward",
+     // Of 8-bit rows
+     "output_dtype", "quantization",
      // Never read
      "notes"});
 constexpr auto kRequired = std::span(kColumns).first<5>();
 constexpr auto kUsual = std::span(kColumns).first<14>();  // that every table is likely to have
 constexpr auto kRare = std::span(kColumns).subspan<14, 11>();
-constexpr auto kFusions = std::span(kColumns).subspan<25, 9>();
+constexpr auto kLater = std::span(kColumns).subspan<25, 13>();
 // Parts of a layer that people give a column, but that the table states in `passes`.
 constexpr auto kEpilogueWords = std::to_array<std::string_view>(
     {"epilogue", "activation", "act", "relu", "bias", "scale", "residual", "transposed"});
@@ -112,7 +114,7 @@ void check_unknown(const std::string& column, const TableCells& table, std::stri
     if (slip || column.starts_with(known) || known == fmt::format("{}1", stem)) refuse(hint);
   }
   log(LogLevel::kWarn, fmt::format("{}:{}: ignoring column {}{}", name, line, quote(column),
-                                   suggestion(column, kFusions)));
+                                   suggestion(column, kLater)));
 }
 
 void read_columns(const CsvRow& header, std::string_view name, TableCells& table) {

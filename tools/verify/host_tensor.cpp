@@ -194,9 +194,7 @@ void HostTensor::fill(Fill fill, std::uint64_t seed) {
 }
 
 Array HostTensor::to_array() const {
-  using enum DataType;
-  const bool widens = layout_.type == kBF16 || layout_.type == kE4M3 || layout_.type == kE5M2;
-  const DataType type = widens ? kF32 : layout_.type;
+  const DataType type = is_saved_as_f32(layout_.type) ? DataType::kF32 : layout_.type;
   Array array{type,
               {layout_.shape.begin(), layout_.shape.end()},
               std::string(layout_.shape.product() * size_of(type), '\0')};
