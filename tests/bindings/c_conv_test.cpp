@@ -145,6 +145,46 @@ TEST_F(CInterface, ListsAndPassesTheOperandsOfTraining) {
   for (const std::string& bytes : expected) EXPECT_THAT(sent, HasSubstr(bytes));
 }
 
+TEST_F(CInterface, ListsAndPassesTheScalesOf8BitInputs) {
+  kiln_conv_quantization quantization{sizeof quantization, 1, KILN_FILTER_SCALE_CHANNEL, 1, 1, 1};
+  kiln_conv_problem problem = layer();
+  problem.x.type = KILN_E5M2;
+  problem.w.type = KILN_E4M3;
+  problem.y.type = KILN_I8;
+  const kiln_conv_epilogue epilogue{.size = sizeof epilogue, .residual = problem.y};
+  problem.epilogue = &epilogue;
+  problem.quantization = &quantization;
+  const double scale = 1234.5;
+  const kiln_conv_scalars scalars{.size = sizeof scalars, .output_scale = &scale};
+  kiln_conv_operands operands{.size = sizeof operands, .scalars = &scalars};
+  std::vector<std::string> expected = {bytes_of(scale)};
+  std::string listed;
+  kiln_conv_operand_info info{.size = sizeof info};
+  for (std::size_t i = 0; kiln_conv_operand(&problem, i, &info) == KILN_OK; ++i) {
+    listed += (info.role == KILN_ROLE_OUTPUT ? " >" : " ") + std::string(info.name) + ":" +
+              std::to_string(info.bytes);
+    const kiln_address address = allocate(info.bytes);
+    std::memcpy(reinterpret_cast<char*>(&operands) + info.offset, &address, sizeof address);
+    expected.push_back(bytes_of(address));
+  }
+  EXPECT_EQ(listed,
+            " >y:336 >amax:4 x:336 w:1152 residual:336 source_scale:4 filter_scale:64 "
+            "residual_scale:4 output_scale:4");
+
+  const kiln_conv_options options{.size = sizeof options, .algorithm = "direct"};
+  ASSERT_OK(kiln_conv_plan_create(manager, &problem, &options, &plan));
+  ASSERT_OK(kiln_conv_plan_execute(plan, &operands, nullptr));
+  std::string sent;
+  for (const auto& launch : fake::launches()) sent += launch.params[0];
+  for (const std::string& bytes : expected) EXPECT_THAT(sent, HasSubstr(bytes));
+
+  std::size_t count = 0;
+  problem.w.type = KILN_I8;
+  EXPECT_FAILS(kiln_conv_operand_count(&problem, &count), KILN_INVALID_ARGUMENT, "must be e4m3");
+  quantization.filter_scale = 3;
+  EXPECT_FAILS(kiln_conv_operand_count(&problem, &count), KILN_INVALID_ARGUMENT, "filter_scale");
+}
+
 // What lies past an older struct's end is not the library's to read.
 TEST_F(CInterface, TakesAConvolutionsStructsFromBeforeTheyGrew) {
   kiln_conv_window window = kWindow;

@@ -12,6 +12,7 @@ _POINTER = re.compile(r"(?:(?P<role>\w+)\s+)?(?P<type>[\w${}]+)\s*\*\s*(?:\[(?P<
 
 
 _DTYPE = re.compile(r"(bfloat|float|u?int)(\d+)")
+_FLOAT8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def _static_value(value: object) -> int | str:
@@ -23,6 +24,8 @@ def _static_value(value: object) -> int | str:
     name = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
     if match := _DTYPE.fullmatch(name):
         return ("bf" if match[1] == "bfloat" else match[1][0]) + match[2]
+    if name in _FLOAT8:
+        return _FLOAT8[name]
     if name.rstrip("_") == "bool":
         return "bool"
     raise TypeError(f"a template argument is an integer, a dtype or a type's name, not {value!r}")

@@ -96,3 +96,29 @@ def test_the_channel_norms(norm, function):
     normal = function(got.y.movedim(1, -1)).movedim(-1, 1)
     expected = F.silu(affine(normal, got.channel_norm_weight, got.channel_norm_bias))
     assert_close(got.normalized, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_8_bit_tensors_with_their_scales(dtype):
+    torch.manual_seed(1)
+    x, w = (torch.randint(-2, 3, tensor.shape).float() for tensor in (X, W))
+    filter_scale = 2.0 ** torch.randint(-2, 2, (12,))
+    exact = F.conv2d(x, w) * 0.5 * filter_scale[:, None, None]
+    divided = (exact * 4).clamp(-128, 127).round() if dtype == torch.int8 else exact * 4
+    tensors = {"x": x.to(dtype), "w": w.to(dtype), "y": torch.zeros(exact.shape).to(dtype)}
+    tensors = {name: value.cuda() for name, value in tensors.items()}
+    problem = conv.Problem(
+        **{name: conv.Tensor.of(value) for name, value in tensors.items()},
+        quantization=conv.Quantization(source_scale=True, filter_scale="channel", amax=True),
+    )
+    plan, amax = conv.Plan(problem), torch.empty((), device="cuda")
+    plan.execute(
+        **tensors,
+        source_scale=torch.tensor(0.5, device="cuda"),
+        filter_scale=filter_scale.cuda(),
+        amax=amax,
+        workspace=torch.empty(plan.workspace_size(), dtype=torch.uint8, device="cuda"),
+        scalars=conv.Scalars(output_scale=0.25),
+    )
+    assert torch.equal(tensors["y"].cpu().float(), divided.to(dtype).float())
+    assert amax.item() == exact.abs().max().item()

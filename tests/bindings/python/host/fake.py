@@ -47,9 +47,10 @@ def array(shape, dtype=np.float32, stream=None):
 
 
 class Capsule:
-    """An array with only __dlpack__: NumPy's capsule, with the device changed."""
+    """An array with only __dlpack__: NumPy's capsule, with the device or type code changed."""
 
-    def __init__(self, host, device=0, versioned=True):
+    def __init__(self, host, device=0, versioned=True, code=None):
+        self.code = code
         self.host, self.device, self.versioned, self.streams = host, device, versioned, []
         self.pointer = np.uint64(host.ctypes.data).tobytes()
 
@@ -64,4 +65,6 @@ class Capsule:
         name, tensor = (b"dltensor_versioned", 32) if newer else (b"dltensor", 0)
         place = (ctypes.c_int32 * 2).from_address(pointer_of(capsule, name) + tensor + 8)
         place[:] = 2, self.device
+        if self.code is not None:
+            ctypes.c_uint8.from_address(pointer_of(capsule, name) + tensor + 20).value = self.code
         return capsule

@@ -137,6 +137,14 @@ def test_tensors_whose_memory_is_not_their_values(tensor, words, monkeypatch):
         assert conv.Tensor.of(tensor).shape == (4,)
 
 
+def test_an_old_pytorch_names_its_float8_types(monkeypatch):
+    cuda = SimpleNamespace(current_stream=lambda _: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(Tensor, "element_size", lambda _: 1)
+    tensors = Tensor(dtype="torch.float8_e4m3fn"), Tensor(dtype="torch.float8_e5m2")
+    assert [conv.Tensor.of(tensor).type for tensor in tensors] == ["e4m3", "e5m2"]
+
+
 def test_loads_of_one_path_share_variables_until_it_is_edited(tmp_path):
     folder = tmp_path / "table.kpack"
     folder.mkdir()
