@@ -161,6 +161,8 @@ def make_call(workload: Json, device: str = "cuda") -> Call:
 
 
 def time_workload(workload: Json, warmups: int = 2, runs: int = 7) -> float:
+    if workload["dtype"] not in DTYPES:
+        raise NotImplementedError("PyTorch has no 8-bit convolution; quantized.py times cuDNN's")
     torch.backends.cudnn.allow_tf32 = workload["dtype"] == "tf32"
     shape, elements = workload["input"], math.prod(workload["input"])
     for layer in workload["layers"]:

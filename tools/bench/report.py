@@ -13,6 +13,7 @@ Json = dict[str, Any]
 # An H100's limits: memory in GB/s, and dense arithmetic in TFLOP/s.
 PEAK_GBPS = 3000
 PEAK_TFLOPS = {"f16": 798, "bf16": 798, "tf32": 399, "f32": 67, "f64": 67}
+PEAK_TFLOPS |= dict.fromkeys(("e4m3", "e5m2", "i8"), 2 * PEAK_TFLOPS["f16"])
 
 
 def label(row: Json) -> str:
