@@ -18,6 +18,7 @@ constexpr int kMaxStages = 16;
 constexpr int kLeastStages = 3;
 constexpr int kStreamingStages = 2;  // of a second filter, which loads behind the epilogue
 constexpr int kPromotedSteps = 8;
+constexpr int kMostFp8Depth = 32768, kFp8Run = 2304;
 
 // It has no division, and calls only functions of an instruction or two.
 bool is_cheap(std::string_view expression) {
@@ -41,14 +42,23 @@ int store_vector(const Request& request) {
   if (request.second) return store_vector(request.second_half());
   const int vector = output_vector(request);
   // The packed store unrolls the activation over every accumulator.
-  if (vector == 8 && element_of(request.out.view.type).transposes &&
+  if (vector >= 8 && vector * size_of(request.out.view.type) == kVectorBytes &&
       is_short(request.epilogue.activation, request.expression))
-    return 8;
+    return vector;
   return vector >= 4 ? 4 : 1;
 }
 
 bool stages_whole_tile(const Request& request) {
   return request.channel_norm || request.derivative;
+}
+
+// fp8's wgmma keeps some 14 bits of a sum, so a long one goes in runs.
+int run_of(const Request& request) {
+  if (request.promotes) return kPromotedSteps;
+  if (!request.is_8_bit() || request.type == DataType::kI8) return 0;
+  const device::Shape& shape = request.shape;
+  const i64 depth = ceil_div(shape.taps(), count_phases(shape)) * shape.source_channels();
+  return depth > kMostFp8Depth ? kFp8Run / chunk_bytes(request) : 0;
 }
 
 // Enough not to spill. Run-time sizes and strides take registers, as does each block's bias.
@@ -58,7 +68,8 @@ int spare_registers(const Request& request, int blocks) {
          (special_functions           ? 16
           : request.epilogue.residual ? 8
                                       : 0) +
-         (request.second ? 16 + 4 * blocks : 0) + (request.sums_pixels() ? 8 : 0);
+         (request.second ? 16 + 4 * blocks : 0) + (request.sums_pixels() ? 8 : 0) +
+         (request.epilogue.amax ? 8 : 0);
 }
 
 // Transformers fill up the producers' warpgroup, or that and another.
@@ -172,7 +183,7 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
                     .pingpong = pingpong,
                     .blocks = blocks,
                     .producers = producers + (request.second ? 1 : 0)};
-      tiling.run = request.promotes ? kPromotedSteps : 0;
+      tiling.run = run_of(request);
       tiling.spare_registers = spare_registers(request, blocks);
       const int padded = round_up(row_blocks, tiling.tile_blocks());
       // A pair's tile must hold every middle channel, and a norm's every channel.
@@ -220,6 +231,9 @@ i64 rounds(const Tiling& tiling, const TileCounts& tiles, const DeviceInfo& devi
 
 bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_bytes,
          i64 steps_per_cta) {
+  // The integer wgmma has fewer widths.
+  if (request.type == DataType::kI8 && tiling.columns > 32 && tiling.columns % 16 != 0)
+    return false;
   const auto budget = static_cast<int>(shared_budget(request.device, tiling.resident));
   const auto useful = static_cast<int>(
       request.runtime_shapes ? kMaxStages : std::min<i64>(kMaxStages, steps_per_cta));
@@ -242,14 +256,14 @@ bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_byte
   }
   tiling.store_vector = store_vector(request);
   tiling.buffers = stages_whole_tile(request) ? tiling.blocks : 2;
-  const int small = tiling.store_vector == 8 ? 32 : 16;
+  const int small = tiling.packs() ? 32 : 16;
   const bool larger_is_free =
       tiling.own_columns() > small && stages_with(2 * small) >= std::min(stages_with(small), 6);
   tiling.piece = larger_is_free ? 2 * small : small;
   if (stages_whole_tile(request)) tiling.piece = round_up(tiling.own_columns(), 16);
   tiling.stages = stages_with(tiling.piece);
   if (tiling.stages < std::min(useful, kLeastStages)) return false;
-  if ((request.second ? *request.second : request).epilogue.residual && tiling.store_vector == 8)
+  if ((request.second ? *request.second : request).epilogue.residual && tiling.packs())
     make_room_for_z(tiling, stage_bytes, free_bytes(tiling.piece));
   tiling.feed_bytes = other_bytes + tiling.stages * stage_bytes;
   return tiling.shared_bytes() <= budget;

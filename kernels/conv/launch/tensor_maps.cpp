@@ -208,6 +208,7 @@ TensorMapRecipe FilterRoute::map(const Request& prepared, int chunk_bytes) const
   shape.k *= shape.groups;
   TensorMapRecipe map = transposed ? start_map(prepared, shape.dest_channels(), kSwizzleBytes)
                                    : start_map(prepared, shape.source_channels(), chunk_bytes);
+  map.type = prepared.element().filter;
   add_axis(map, shape.taps(), shape.w_strides.spatial[0], 1);
   if (transposed) {
     add_axis(map, shape.source_channels(), shape.w_source_stride(),

@@ -22,8 +22,8 @@ constexpr std::optional<DataType> kDataType;
   [[maybe_unused]] constexpr std::optional<DataType> kDataType<type> = DataType::id;
 KILN_ELEMENTS(KILN_DATA_TYPE, )
 
-#define KILN_ELEMENT(id, type, accumulator, filter, mma, depth, ptx, transposes, ...)      \
-  {DataType::id,     #type,     kDataType<accumulator>.value(), kDataType<filter>.value(), \
+#define KILN_ELEMENT(id, type, accumulator, filter, mma, depth, ptx, w_ptx, transposes, ...) \
+  {DataType::id,     #type,     kDataType<accumulator>.value(), kDataType<filter>.value(),   \
    device::Mma::mma, transposes},
 constexpr Element kElements[] = {KILN_ELEMENTS(KILN_ELEMENT, )};
 

@@ -82,6 +82,7 @@ KILN_INLINE Accumulator<T> factor(T value) {
 
 // For code that moves one element in each register.
 KILN_INLINE u32 bits_of(float value) { return __float_as_uint(value); }
+KILN_INLINE u32 bits_of(int value) { return value; }
 
 // For GPUs with no instruction for it. Adding 2^23 units of the last place rounds to them.
 KILN_INLINE u32 round_to_e4m3(float value) {
@@ -163,6 +164,17 @@ KILN_INLINE u32 narrow_pair(float low, float high) {
 template <class T>
 KILN_INLINE float widen_half_of(u32 pair, int half) {
   return widen(T{static_cast<unsigned short>(pair >> 16 * half)});
+}
+
+template <class T>
+KILN_INLINE float widen_byte_of(u32 four, int byte) {
+  if constexpr (kSame<T, Int8>) {
+    // As the low bits of 2^23, since a conversion from a byte runs at an eighth of the rate.
+    return __uint_as_float(__byte_perm(four ^ 0x80808080, 0x4b000000, 0x7440 + byte)) -
+           (0x1p23F + 128);
+  } else {
+    return widen(T{static_cast<unsigned char>(four >> 8 * byte)});
+  }
 }
 
 template <class T, int kCount>

@@ -36,7 +36,7 @@ struct Tiling {
   bool second_overlaps = false;  // its next GEMM runs during each store, in more registers
   int piece = 32;                // columns that the epilogue stages at a time
   int buffers = 2;               // pieces that each consumer has room for
-  // Elements in each store. 8 means 16-bit results transposed by stmatrix; others go through f32.
+  // Elements in each store. 8 and 16 mean results transposed by stmatrix; others go through f32.
   int store_vector = 1;
   int run = 0;  // steps after which the accumulators are added to a second set, if ever
   KILN_FIELDS(consumers, pingpong, blocks, columns, split, multicast, resident, producers,
@@ -86,10 +86,11 @@ struct Tiling {
   [[nodiscard]] KILN_CONSTEXPR int inbox_bytes() const {
     return split == 1 ? 0 : split * rows() * own_columns() * 4;
   }
+  [[nodiscard]] KILN_CONSTEXPR bool packs() const { return store_vector >= 8; }
   // Four floats of padding spread a warp's writes over all banks.
   static constexpr int kStagedFloats = kBlockRows + 4;
   [[nodiscard]] KILN_CONSTEXPR int piece_bytes() const {
-    return piece * (store_vector == 8 ? kSwizzleBytes : kStagedFloats * 4);
+    return piece * (packs() ? kBlockRows * 16 / store_vector : kStagedFloats * 4);
   }
   [[nodiscard]] KILN_CONSTEXPR int second_stage_bytes() const { return rows() * kSwizzleBytes; }
   [[nodiscard]] KILN_CONSTEXPR int middle_block_bytes() const {

@@ -35,8 +35,8 @@ struct OperandLayout {
 
 // Thread t holds rows 16 * (t / 32) + t % 32 / 4 + 8 * (i / 2 % 2) and columns
 // 8 * (i / 4) + 2 * (t % 4) + i % 2 of each block, for i below kColumns / 2.
-template <int kBlocks, int kColumns>
-using Accumulators = float[kBlocks][kColumns / 2];
+template <int kBlocks, int kColumns, class Sum = float>
+using Accumulators = Sum[kBlocks][kColumns / 2];
 
 // The instruction names each accumulator, so every width is its own asm statement. A kernel's
 // source asks for the one that it needs with KILN_DEFINE_WGMMA.
@@ -52,22 +52,28 @@ KILN_INLINE void wgmma_wait() {
 }
 
 // Keeps the compiler from reading the accumulators ahead of wgmma_wait().
-template <int kBlocks, int kCount>
-KILN_INLINE void pin(float (&acc)[kBlocks][kCount]) {
+template <class Sum, int kBlocks, int kCount>
+KILN_INLINE void pin(Sum (&acc)[kBlocks][kCount]) {
 #pragma unroll
-  for (int i = 0; i < kBlocks * kCount; ++i) asm volatile("" : "+f"(acc[i / kCount][i % kCount]));
+  for (int i = 0; i < kBlocks * kCount; ++i) {
+    if constexpr (kSame<Sum, int>) {
+      asm volatile("" : "+r"(acc[i / kCount][i % kCount]));
+    } else {
+      asm volatile("" : "+f"(acc[i / kCount][i % kCount]));
+    }
+  }
 }
 
-template <int kBlocks, int kCount>
-KILN_INLINE void clear(float (&acc)[kBlocks][kCount]) {
+template <class Sum, int kBlocks, int kCount>
+KILN_INLINE void clear(Sum (&acc)[kBlocks][kCount]) {
 #pragma unroll
   for (int i = 0; i < kBlocks * kCount; ++i) acc[i / kCount][i % kCount] = 0;
 }
 
 // For accumulators that a loop's first wgmma overwrites. CUDA 12.4 to 12.8 serialise all the
 // wgmmas of a kernel in which they have no value yet.
-template <int kBlocks, int kCount>
-KILN_INLINE void clear_for_old_ptxas([[maybe_unused]] float (&acc)[kBlocks][kCount]) {
+template <class Sum, int kBlocks, int kCount>
+KILN_INLINE void clear_for_old_ptxas([[maybe_unused]] Sum (&acc)[kBlocks][kCount]) {
 #if __CUDACC_VER_MAJOR__ < 13
   clear(acc);
   pin(acc);
@@ -91,9 +97,11 @@ KILN_INLINE u64 descriptor(u32 low, u32 high) {
   return both;
 }
 
-// Starts acc (+)= A * B over kSteps steps of the reduction, as one group.
+// Starts acc (+)= A * B over kSteps steps of the reduction, as one group. B is of type T, and A of
+// its filter's.
 template <class T, OperandLayout kA, OperandLayout kB, int kSteps, int kBlocks, int kCount>
-KILN_INLINE void wgmma_issue(float (&acc)[kBlocks][kCount], u32 a, u32 b, bool accumulate) {
+KILN_INLINE void wgmma_issue(Accumulator<T> (&acc)[kBlocks][kCount], u32 a, u32 b,
+                             bool accumulate) {
   static_assert(kCount % 4 == 0 && kCount <= 128, "wgmma takes 8 to 256 columns, in eights");
   constexpr OperandLayout kRows = kA, kColumns = kB;
   const u32 rows = kRows.low_word(a);
@@ -138,29 +146,37 @@ KILN_INLINE void multiply_stages(Ring& ring, int steps, Start start, Issued issu
 // Operands 0 to 2 are the descriptors and the flag, listed as outputs so that their numbers don't
 // depend on the width. Accumulator i is operand i + 3.
 #define KILN_NAMES(a, b, c, d) ",%" #a ",%" #b ",%" #c ",%" #d
-#define KILN_VALUES(a, b, c, d) , "+f"(acc[a - 3]), "+f"(acc[b - 3]), "+f"(acc[c - 3]), "+f"(acc[d - 3])
-#define KILN_WGMMA(N, types, transposes)                                                        \
+#define KILN_FLOATS(a, b, c, d) , "+f"(acc[a - 3]), "+f"(acc[b - 3]), "+f"(acc[c - 3]), "+f"(acc[d - 3])
+#define KILN_INTS(a, b, c, d) , "+r"(acc[a - 3]), "+r"(acc[b - 3]), "+r"(acc[c - 3]), "+r"(acc[d - 3])
+#define KILN_WGMMA(N, types, VALUES, options)                                                   \
   asm volatile("{.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"                                        \
                "wgmma.mma_async.sync.aligned.m64n" #N types " {%3,%4,%5,%6"                     \
-               KILN_AFTER_##N(KILN_NAMES) "}, %0, %1, p, 1, 1" transposes ";}"                  \
-               : "+l"(a), "+l"(b), "+r"(accumulate)                                             \
-                 KILN_VALUES(3, 4, 5, 6) KILN_AFTER_##N(KILN_VALUES));
-// Only a type that can be transposed has the operands that ask for it.
-#define KILN_WGMMA_false(N, types) KILN_WGMMA(N, types, "")
-#define KILN_WGMMA_true(N, types)                                                               \
-  if constexpr (kTransposeB) KILN_WGMMA(N, types, ", 1, 1")                                     \
-  else if constexpr (kTransposeA) KILN_WGMMA(N, types, ", 1, 0")                                \
-  else KILN_WGMMA(N, types, ", 0, 0")
-#define KILN_WGMMA_OF(id, type, accumulator, filter, mma, depth, ptx, transposes, N)            \
-  if constexpr (kSame<T, type>) { KILN_WGMMA_##transposes(N, depth ".f32." ptx "." ptx) }
+               KILN_AFTER_##N(KILN_NAMES) "}, %0, %1, p" options ";}"                           \
+               : "+l"(a), "+l"(b), "+r"(accumulate) VALUES(3, 4, 5, 6) KILN_AFTER_##N(VALUES));
+// Only floating types have the operands that negate A and B, and only one that can be transposed
+// has those that ask for that.
+#define KILN_WGMMA_int_false(N, depth, ab) KILN_WGMMA(N, depth ".s32." ab, KILN_INTS, "")
+#define KILN_WGMMA_float(N, depth, ab, transposes)                                              \
+  KILN_WGMMA(N, depth ".f32." ab, KILN_FLOATS, ", 1, 1" transposes)
+#define KILN_WGMMA_float_false(N, depth, ab) KILN_WGMMA_float(N, depth, ab, "")
+#define KILN_WGMMA_float_true(N, depth, ab)                                                     \
+  if constexpr (kTransposeB) KILN_WGMMA_float(N, depth, ab, ", 1, 1")                           \
+  else if constexpr (kTransposeA) KILN_WGMMA_float(N, depth, ab, ", 1, 0")                      \
+  else KILN_WGMMA_float(N, depth, ab, ", 0, 0")
+#define KILN_WGMMA_OF(id, type, accumulator, filter, mma, depth, ptx, w_ptx, transposes, N)     \
+  if constexpr (kSame<T, type>) {                                                               \
+    KILN_WGMMA_##accumulator##_##transposes(N, depth, w_ptx "." ptx)                            \
+  }
 #define KILN_DEFINE_WGMMA(N)                                                                    \
   template <>                                                                                   \
   struct kiln::device::hopper::Wgmma<N> {                                                       \
     template <class T, bool kTransposeA, bool kTransposeB>                                      \
-    static KILN_INLINE void start(float (&acc)[N / 2], u64 a, u64 b, int accumulate) {          \
+    static KILN_INLINE void start(Accumulator<T> (&acc)[N / 2], u64 a, u64 b, int accumulate) { \
       static_assert(kHasMma<T> && (kTransposes<T> || !kTransposeA));                            \
       static_assert(!kTransposeB || kTransposeA, "no kernel transposes B alone");               \
+      static_assert(!kSame<T, Int8> || N <= 32 || N % 16 == 0);                                 \
       KILN_MMA_ELEMENTS(KILN_WGMMA_OF, N)                                                       \
+      KILN_8_BIT_ELEMENTS(KILN_WGMMA_OF, N)                                                     \
     }                                                                                           \
   };
 

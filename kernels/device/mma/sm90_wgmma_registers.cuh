@@ -39,14 +39,14 @@ KILN_INLINE void wgmma_issue(float (&acc)[kBlocks][kCount], Vector<u32, 4> (&a)[
 // Operands are numbered as in KILN_WGMMA. A's four follow the accumulators, and `A` names them.
 #define KILN_PLAIN_B_false ""
 #define KILN_PLAIN_B_true ", 0"
-#define KILN_REGISTER_WGMMA(id, type, accumulator, filter, mma, depth, ptx, transposes, N, A)   \
+#define KILN_REGISTER_WGMMA(id, type, accumulator, filter, mma, depth, ptx, w_ptx, transposes, N, A)\
   if constexpr (kSame<T, type>)                                                                 \
     asm volatile("{.reg .pred p;\n.reg .b64 b;\nsetp.ne.b32 p, %2, 0;\nmov.b64 b, {%0, %1};\n"  \
                  "wgmma.mma_async.sync.aligned.m64n" #N depth ".f32." ptx "." ptx               \
                  " {%3,%4,%5,%6" KILN_AFTER_##N(KILN_NAMES) "}, {" A "}, b, p, 1, 1"            \
                  KILN_PLAIN_B_##transposes ";}"                                                 \
                  : "+r"(low), "+r"(high), "+r"(accumulate)                                      \
-                   KILN_VALUES(3, 4, 5, 6) KILN_AFTER_##N(KILN_VALUES)                          \
+                   KILN_FLOATS(3, 4, 5, 6) KILN_AFTER_##N(KILN_FLOATS)                          \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 #define KILN_DEFINE_REGISTER_WGMMA(N, A)                                                        \
   template <>                                                                                   \

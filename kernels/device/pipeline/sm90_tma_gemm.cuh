@@ -18,9 +18,9 @@ struct Tile {
 
 // What the matrices are. It is made from (params, shape, buffers, barriers). If the tiling has
 // transformers, each of their threads calls transform(tile, thread) too.
-template <class O>
+template <class O, class Sum>
 concept TmaOperands =
-    requires(O operands, Tile tile, Shape shape, int index, float (&acc)[1][4], void (&issued)()) {
+    requires(O operands, Tile tile, Shape shape, int index, Sum (&acc)[1][4], void (&issued)()) {
       requires O::kProducers > 0;  // warps
       bool{O::kMayBeEmpty};        // whether a tile can have no steps
       operands.init(index);        // its rings, for that many consumer warps
@@ -70,8 +70,9 @@ class Schedule {
   TileCounts counts_;
 };
 
-template <class Layer, TmaOperands Operands>
+template <class Layer, TmaOperands<Accumulator<typename Layer::In>> Operands>
 class TmaGemm {
+  using Sum = Accumulator<typename Layer::In>;
   static constexpr Tiling kTiling = Layer::kConfig.tiling;
   static constexpr int kBarriers = kTiling.barrier_offset();
   static constexpr int kFirstProducer = 4 * kTiling.consumers;
@@ -150,7 +151,7 @@ class TmaGemm {
     const int consumer = warp / 4;
     TileStore<typename Layer::Last> store(last_params_.common, last_shape_, consumer,
                                           schedule_.rank());
-    Accumulators<kTiling.blocks, kTiling.columns> acc;
+    Sums acc;
     if constexpr (kIsPair<Layer>) second_.prepare(consumer, last_params_.common);
     int turn = 0;
 #pragma unroll 1
@@ -189,7 +190,7 @@ class TmaGemm {
           return operands_.destination({row, tile.column}, last_shape_);
         });
       } else if constexpr (kTiling.split > 1) {
-        Accumulators<kTiling.blocks, kTiling.own_columns()> total;
+        Accumulators<kTiling.blocks, kTiling.own_columns(), Sum> total;
         cluster_reduce_(acc, total, consumer);
         store(total, destination);
         return;  // a split grid has one tile for each cluster
@@ -200,7 +201,7 @@ class TmaGemm {
   }
 
  private:
-  using Sums = Accumulators<kTiling.blocks, kTiling.columns>;
+  using Sums = Accumulators<kTiling.blocks, kTiling.columns, Sum>;
 
   // Where statistics are for each image, no tile holds two.
   KILN_INLINE Slot slot(const Tile& tile) const {
@@ -214,10 +215,12 @@ class TmaGemm {
   template <class Issued>
   KILN_INLINE void multiply(Sums& acc, const Tile& tile, int consumer, Issued issued) {
     // The first wgmma ignores their values, but ptxas would keep them all through the epilogue.
-    // That spills if the epilogue is long, or can also be reached from an empty tile.
-    constexpr bool kClears =
-        Operands::kMayBeEmpty || Layer::Last::kEpilogue.activation > Activation::kLeakyRelu ||
-        kHasStatistics<typename Layer::Last> || kHasChannelNorm<Layer> || kHasDerivative<Layer>;
+    // That spills if the epilogue is long, or can also be reached from an empty tile, or has
+    // its values in other registers, as it does for integer sums.
+    constexpr bool kClears = Operands::kMayBeEmpty || kSame<Sum, int> ||
+                             Layer::Last::kEpilogue.activation > Activation::kLeakyRelu ||
+                             kHasStatistics<typename Layer::Last> || kHasChannelNorm<Layer> ||
+                             kHasDerivative<Layer> || Layer::kEpilogue.amax;
     if constexpr (kClears) {
       clear(acc);
       pin(acc);
@@ -259,7 +262,7 @@ class TmaGemm {
 };
 
 // The shapes live outside the pipeline: an object that points into itself stays in local memory.
-template <class Layer, TmaOperands Operands>
+template <class Layer, class Operands>
 KILN_INLINE void run(const ParamsOf<Layer, Params>& params) {
   const Shape first = resolve<Layer>(params.first().common.extents);
   if constexpr (kIsPair<Layer>) {

@@ -26,8 +26,9 @@ class ClusterReduce {
   }
 
   // Columns past the tile's last come back as garbage.
-  KILN_INLINE void operator()(const Accumulators<kTiling.blocks, kTiling.columns>& partial,
-                              Accumulators<kTiling.blocks, kTiling.own_columns()>& total,
+  template <class Sum>
+  KILN_INLINE void operator()(const Accumulators<kTiling.blocks, kTiling.columns, Sum>& partial,
+                              Accumulators<kTiling.blocks, kTiling.own_columns(), Sum>& total,
                               int consumer) const {
     char* mine = shared_memory() + consumer * kTiling.blocks * kOwnUnits * kUnitBytes +
                  threadIdx.x % kWarpgroup * 16;
@@ -40,10 +41,10 @@ class ClusterReduce {
       for (int block = 0; block < kTiling.blocks; ++block) {
         char* slot =
             mine + rank_ * kRankBytes + (block * kOwnUnits + unit % kOwnUnits) * kUnitBytes;
-        const float* values = &partial[block][4 * unit];
+        const Sum* values = &partial[block][4 * unit];
         // The network between SMs is slow, so a CTA's own share stays off it.
         if (owner == rank_) {
-          *reinterpret_cast<Vector<float, 4>*>(slot) = {values[0], values[1], values[2], values[3]};
+          *reinterpret_cast<Vector<Sum, 4>*>(slot) = {values[0], values[1], values[2], values[3]};
         } else {
           push(in_cta(shared_address(slot), owner), values, in_cta(arrived_.address, owner));
         }
@@ -52,11 +53,11 @@ class ClusterReduce {
     arrived_.wait_for_cluster(0);
 #pragma unroll
     for (int i = 0; i < kTiling.blocks * kOwnUnits; ++i) {
-      float* sum = &total[i / kOwnUnits][i % kOwnUnits * 4];
+      Sum* sum = &total[i / kOwnUnits][i % kOwnUnits * 4];
 #pragma unroll
       for (int rank = 0; rank < kTiling.split; ++rank) {
         const auto part =
-            *reinterpret_cast<const Vector<float, 4>*>(mine + rank * kRankBytes + i * kUnitBytes);
+            *reinterpret_cast<const Vector<Sum, 4>*>(mine + rank * kRankBytes + i * kUnitBytes);
 #pragma unroll
         for (int j = 0; j < 4; ++j) sum[j] = rank == 0 ? part[j] : sum[j] + part[j];
       }
@@ -64,11 +65,13 @@ class ClusterReduce {
   }
 
  private:
-  static KILN_INLINE void push(u32 to, const float* values, u32 barrier) {
+  template <class Sum>
+  static KILN_INLINE void push(u32 to, const Sum* values, u32 barrier) {
     asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2,%3,%4,%5}, "
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2,%3,%4,%5}, "
         "[%1];" ::"r"(to),
-        "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+        "r"(barrier), "r"(bits_of(values[0])), "r"(bits_of(values[1])), "r"(bits_of(values[2])),
+        "r"(bits_of(values[3]))
         : "memory");
   }
 

@@ -3,6 +3,7 @@
 #include "device/core/sm90_barrier.cuh"
 #include "device/mma/sm90_wgmma.cuh"
 #include "device/store/epilogue.cuh"
+#include "device/store/sm90_tile_amax.cuh"
 #include "device/store/sm90_tile_derivative.cuh"
 #include "device/store/sm90_tile_moments.cuh"
 #include "device/store/sm90_tile_norm.cuh"
@@ -29,6 +30,7 @@ struct RowBlock {
 template <class Layer>
 class TileStore {
   using Out = typename Layer::Out;
+  using Real = RealOf<Out>;
   using Terms = typename Epilogue<Layer>::Terms;
   static constexpr Tiling kTiling = Layer::kConfig.tiling;
   static constexpr int kBlocks = kTiling.blocks;
@@ -41,9 +43,10 @@ class TileStore {
   static constexpr bool kAlongPixels = kVector == 1 &&
                                        Layer::kShape.pass != Pass::kBackwardFilter &&
                                        Layer::kShape.dest_strides().spatial[0] == 1;
-  using AccTile = Accumulators<kBlocks, kColumns>;
-  static_assert(kVector == 1 || kVector == 4 || kVector == 8);
-  static_assert(kPiece % 16 == 0);
+  using AccTile = Accumulators<kBlocks, kColumns, Real>;
+  static constexpr bool kPacks = kTiling.packs();
+  static_assert(kPacks ? kVector * sizeof(Out) == 16 : kVector == 1 || kVector == 4);
+  static_assert(kPiece % (kVector == 16 ? 32 : 16) == 0);
   static_assert(kVector == 8 ||
                 !(kHasStatistics<Layer> || kHasChannelNorm<Layer> || kHasDerivative<Layer>));
 
@@ -92,7 +95,7 @@ class TileStore {
       for (int i = 0; i < kColumns / 2; ++i)
         acc[block][i] = (i / 2 % 2 == 0 ? low : high)(acc[block][i]);
     }
-    if constexpr (kVector == 8) {
+    if constexpr (kPacks) {
       if (epilogue_.reads_z()) add_z<0>(acc, to);
     }
     if constexpr (kHasChannelNorm<Layer>) {
@@ -102,6 +105,18 @@ class TileStore {
     } else {
       store_pieces(acc, to);
     }
+  }
+
+  template <class Destination>
+    requires kSame<Real, float>
+  KILN_INLINE void operator()(const Accumulators<kBlocks, kColumns, int>& sums,
+                              const Destination& to) {
+    constexpr int kEach = kColumns / 2;
+    AccTile acc;
+#pragma unroll
+    for (int i = 0; i < kBlocks * kEach; ++i)
+      acc[i / kEach][i % kEach] = sums[i / kEach][i % kEach];
+    (*this)(acc, to);
   }
 
  private:
@@ -133,8 +148,13 @@ class TileStore {
                                          channel < rows.channels};
   }
 
-  KILN_INLINE int line_offset(int column) const {
-    return column * kSwizzleBytes + packed_offset(thread() / 8, thread() % 8);
+  // In a packed piece, each thread moves one chunk in each pass from `column` on.
+  KILN_INLINE int own_row() const { return thread() % kThreadsPerColumn * kVector; }
+  KILN_INLINE int own_column() const { return thread() / kThreadsPerColumn; }
+  KILN_INLINE Bits<16>* own_chunk(char* piece, int column) const {
+    return reinterpret_cast<Bits<16>*>(
+        piece + (column * kBlockRows * int{sizeof(Out)} +
+                 packed_offset<sizeof(Out)>(own_column(), thread() % kThreadsPerColumn)));
   }
 
   template <class Destination>
@@ -143,7 +163,7 @@ class TileStore {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i, buffer_ ^= 1) {
       const int block = i % kBlocks, first = i / kBlocks * kPiece;
-      if constexpr (kVector == 8) {
+      if constexpr (kPacks) {
         store_packed(acc[block], to, block, first);
       } else {
         store_through_floats(acc[block], to, block, first);
@@ -179,7 +199,7 @@ class TileStore {
     constexpr int kThreads = kTiling.tile_consumers() * kWarpgroup;
     const int barrier = 1 + (kTiling.pingpong ? consumer_ : kTiling.consumers);
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) stage(staging(block), acc[block], 0);
+    for (int block = 0; block < kBlocks; ++block) stage(staging(block), acc[block], to, block, 0);
     const TileNorm<Layer> norm(params_, thread_ % kThreads);
     sync_named(barrier, kThreads);
     norm.store(staging(-first_block()), [&](int column) { return locate(to, column); });
@@ -189,7 +209,7 @@ class TileStore {
   template <class Destination>
   KILN_INLINE void store_through_derivative(const AccTile& acc, const Destination& to) const {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) stage(staging(block), acc[block], 0);
+    for (int block = 0; block < kBlocks; ++block) stage(staging(block), acc[block], to, block, 0);
     sync();
     const TileDerivative<Layer> derivative(params_, slot_, thread());
     const auto first_channel = [&](int block) { return to.block(first_block() + block).channel; };
@@ -207,36 +227,51 @@ class TileStore {
     }
   }
 
-  KILN_INLINE void stage(char* piece, const float (&acc)[kColumns / 2], int first) const {
-    write_packed<Out>(piece, thread(), first, smaller(first + kPiece, +kColumns),
-                      [&](int i) { return epilogue_.activate(acc[i]); });
+  template <class Destination>
+  KILN_INLINE void stage(char* piece, const float (&acc)[kColumns / 2], const Destination& to,
+                         int block, int first) const {
+    const int end = smaller(first + kPiece, +kColumns);
+    if constexpr (Layer::kEpilogue.amax) {
+      TileAmax<kPiece> amax(thread(), [&](int column) { return locate(to, first + column).valid; });
+      write_packed<Out>(piece, thread(), first, end, [&](int i) {
+        return epilogue_.divide(amax.add(i - first / 2, epilogue_.activate(acc[i])));
+      });
+      const RowBlock rows = to.block(first_block() + block);
+      const u32 largest = amax.of_warp(rows.channels - rows.channel);
+      if (thread() % 32 == 0) epilogue_.raise_amax(largest);
+      __syncwarp();
+    } else {
+      write_packed<Out>(piece, thread(), first, end,
+                        [&](int i) { return epilogue_.divide(epilogue_.activate(acc[i])); });
+    }
   }
 
   template <class Destination>
   KILN_INLINE void store_packed(const float (&acc)[kColumns / 2], const Destination& to, int block,
                                 int first) const {
     char* piece = staging(buffer_);
-    stage(piece, acc, first);
+    stage(piece, acc, to, block, first);
     sync();
-    Bits<16> lines[kPiece / 16];
+    Bits<16> chunks[kPiece / kColumnsPerPass];
 #pragma unroll
-    for (int column = 0; column < kPiece; column += 16) {
-      if (first + column >= kColumns) continue;
-      lines[column / 16] = *reinterpret_cast<const Bits<16>*>(piece + line_offset(column));
+    for (int column = 0; column < kPiece; column += kColumnsPerPass) {
+      if (first + column < kColumns) chunks[column / kColumnsPerPass] = *own_chunk(piece, column);
     }
 #pragma unroll
-    for (int column = 0; column < kPiece; column += 16) {
+    for (int column = 0; column < kPiece; column += kColumnsPerPass) {
       if (first + column >= kColumns) continue;
-      const Location location = locate(to, block, thread() % 8 * 8, first + column + thread() / 8);
-      store_if(location.valid, epilogue_.out() + location.out, lines[column / 16]);
+      const Location location = locate(to, block, own_row(), first + column + own_column());
+      const Bits<16>& chunk = chunks[column / kColumnsPerPass];
+      store_if(location.valid, epilogue_.out() + location.out,
+               sizeof(Out) == 1 ? deinterleave(chunk) : chunk);
     }
   }
 
   // As much of z as has room goes to shared memory, and the rest to the L2.
   template <class Destination>
   KILN_INLINE void prefetch_z(const Destination& to) const {
-    if constexpr (kVector == 8) fetch_z(to, 0);
-    constexpr int kFetched = kVector == 8 ? kZAhead / kBlocks * kPiece : 0;
+    if constexpr (kPacks) fetch_z(to, 0);
+    constexpr int kFetched = kPacks ? kZAhead / kBlocks * kPiece : 0;
 #pragma unroll 1
     for (int i = kBlocks * kFetched + thread(); i < kBlocks * kColumns; i += kWarpgroup) {
       const Location location = locate(to, i % kBlocks, 0, i / kBlocks);
@@ -255,21 +290,22 @@ class TileStore {
       fetch_z(to, kFirst);
     }
     wait_copies<0>();
+    if constexpr (sizeof(Out) == 1) interleave_z(kEnd - kFirst);
     sync();
 #pragma unroll
     for (int i = kFirst; i < kEnd; ++i) {
       const int first = i / kBlocks * kPiece;
 #pragma unroll
-      for (int column = 0; column < kPiece; column += 16) {
+      for (int column = 0; column < kPiece; column += kColumnsPerPass) {
         if (first + column >= kColumns) continue;
-        const Vector<u32, 4> pairs =
-            load_matrices<true>(staging(i - kFirst) + fragment_offset(thread(), column));
+        const Vector<u32, 4> fragment = load_matrices<true>(
+            staging(i - kFirst) + fragment_offset<sizeof(Out)>(thread(), column));
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
+        for (int j = 0; j < kVector; ++j) {
           const int at = (first + column) / 2 + j;
           if (at >= kColumns / 2) continue;
           float& value = acc[i % kBlocks][at];
-          value = epilogue_.add_z(value, widen_half_of<Out>(pairs[j / 2], j % 2));
+          value = epilogue_.add_z(value, fragment_element<Out>(fragment, j));
         }
       }
     }
@@ -282,23 +318,31 @@ class TileStore {
 #pragma unroll 1
     for (u32 piece = first; piece < smaller(first + kZAhead, +kPieces); ++piece) {
 #pragma unroll(Layer::kEpilogue.residual ? 4 : 1)
-      for (int column = 0; column < kPiece; column += 16) {
-        const Location location = locate(to, piece % kBlocks, thread() % 8 * 8,
-                                         piece / kBlocks * kPiece + column + thread() / 8);
-        if (location.valid) {
-          copy_async<16>(staging(piece - first) + line_offset(column), epilogue_.z() + location.z,
+      for (int column = 0; column < kPiece; column += kColumnsPerPass) {
+        const Location location = locate(to, piece % kBlocks, own_row(),
+                                         piece / kBlocks * kPiece + column + own_column());
+        if (location.valid)
+          copy_async<16>(own_chunk(staging(piece - first), column), epilogue_.z() + location.z,
                          true);
-        }
       }
     }
     commit_copies();
   }
 
+  // Each thread reorders the chunks that it fetched itself.
+  KILN_INLINE void interleave_z(int pieces) const {
+#pragma unroll 2
+    for (int column = 0; column < pieces * kPiece; column += kColumnsPerPass) {
+      Bits<16>* chunk = own_chunk(staging(0), column);
+      *chunk = interleave(*chunk);
+    }
+  }
+
   // For f32 results, any strides, and activations too long to unroll over every accumulator.
   template <class Destination>
-  KILN_INLINE void store_through_floats(const float (&acc)[kColumns / 2], const Destination& to,
+  KILN_INLINE void store_through_floats(const Real (&acc)[kColumns / 2], const Destination& to,
                                         int block, int first) const {
-    auto* piece = reinterpret_cast<float (*)[Tiling::kStagedFloats]>(staging(buffer_));
+    auto* piece = reinterpret_cast<Real(*)[Tiling::kStagedFloats]>(staging(buffer_));
 #pragma unroll
     for (int i = 0; i < kPiece / 2; ++i) {
       if (first / 2 + i >= kColumns / 2) continue;
@@ -309,11 +353,11 @@ class TileStore {
     if constexpr (kAlongPixels) {
       store_along_pixels(piece[thread() % kPiece], to, block, first + thread() % kPiece);
     } else {
-      const int row = thread() % kThreadsPerColumn * kVector;
+      const int row = own_row();
 #pragma unroll(Layer::kEpilogue.raw ? 4 : 1)
       for (int pass = 0; pass < smaller(+kPiece, kColumns - first); pass += kColumnsPerPass) {
-        const int column = pass + thread() / kThreadsPerColumn;
-        const auto values = *reinterpret_cast<const Vector<float, kVector>*>(&piece[column][row]);
+        const int column = pass + own_column();
+        const auto values = *reinterpret_cast<const Vector<Real, kVector>*>(&piece[column][row]);
         const Location location = locate(to, block, row, first + column);
         if (location.valid) epilogue_.finish(values, location);
       }
@@ -322,7 +366,7 @@ class TileStore {
 
   // A thread keeps one pixel. It reads four channels at a time, which has no bank conflicts.
   template <class Destination>
-  KILN_INLINE void store_along_pixels(const float* staged, const Destination& to, int block,
+  KILN_INLINE void store_along_pixels(const Real* staged, const Destination& to, int block,
                                       int column) const {
     using Z = typename Epilogue<Layer>::Z;
     const RowBlock rows = to.block(first_block() + block);
@@ -330,12 +374,12 @@ class TileStore {
     const int count = top.valid ? rows.channels - rows.channel : 0;
 #pragma unroll 1
     for (int row = thread() / kPiece * 4; row < kBlockRows; row += kWarpgroup / kPiece * 4) {
-      const auto four = *reinterpret_cast<const Vector<float, 4>*>(staged + row);
-      Vector<float, 1> values[] = {{four[0]}, {four[1]}, {four[2]}, {four[3]}};
+      const auto four = *reinterpret_cast<const Vector<Real, 4>*>(staged + row);
+      Vector<Real, 1> values[] = {{four[0]}, {four[1]}, {four[2]}, {four[3]}};
       epilogue_.finish(
           values,
           [&](int i) { return Z{row + i < count, epilogue_.z() + top.z + (row + i) * z_stride_}; },
-          [&](int i, const Vector<float, 1>& result) {
+          [&](int i, const Vector<Real, 1>& result) {
             store_if(row + i < count, epilogue_.out() + top.out + (row + i) * out_stride_,
                      narrowed<Out>(result));
           });

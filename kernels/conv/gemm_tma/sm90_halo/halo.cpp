@@ -218,6 +218,7 @@ extern const Algorithm kHalo{
     .name = "halo",
     .serves = Serves::kBoth,
     .uses_tensor_cores = true,
+    .takes_8_bit = true,
     .promotes = true,
     .fuses = {.prologue = true, .channel_norm = true, .statistics = true, .derivative = true},
     .refusal = refusal,

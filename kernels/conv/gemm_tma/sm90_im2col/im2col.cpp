@@ -118,6 +118,7 @@ extern const Algorithm kIm2col{
     .name = "im2col",
     .serves = Serves::kBoth,
     .uses_tensor_cores = true,
+    .takes_8_bit = true,
     .promotes = true,
     .fuses = {.prologue = true, .channel_norm = true, .statistics = true, .derivative = true},
     .refusal = refusal,
