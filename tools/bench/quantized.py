@@ -32,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=ROOT / "build/quantized", help="the folder for the results")
     add("--bin", type=Path, default=ROOT / "build/bin", help="the folder of Kiln's programs")
     add("--candidates", type=int, default=12, help="how many Kiln times for each row; 0 for all")
+    add("--untuned", action="store_true", help="time only the cost model's choices")
     add("--peer-jobs", type=int, default=8, help="processes for cuDNN; 0 leaves it out")
     add("--peer-seconds", type=float, default=20, help="for building one layer's cuDNN plans")
     return parser.parse_args()
@@ -146,7 +147,7 @@ def measure(options: argparse.Namespace, peer: Peer) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     saved = options.out / "kiln.json"
     saved.unlink(missing_ok=True)
-    tuning = ["--tune", "--candidates", str(options.candidates)]
+    tuning = [] if options.untuned else ["--tune", "--candidates", str(options.candidates)]
     command = [options.bin / "kiln", "bench", TABLE, *tuning, "--save", saved]
     status = subprocess.run(command).returncode
     if not saved.exists():

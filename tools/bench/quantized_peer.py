@@ -170,7 +170,8 @@ def in_turns(lists: list[list[Plan]]) -> list[Plan]:
 
 def build(layer: Json, seconds: float) -> Search:
     """The plans that give the right result. After `seconds`, no more are built if there is one."""
-    search, operands, lists = Search(layer), Operands(layer), []
+    search, operands = Search(layer), Operands(layer)
+    lists: list[list[Plan]] = []
     operands.error("none")  # loads cuDNN's libraries, which is no part of the search
     for scaling, sums in itertools.product(SCALINGS, SUMS[layer["dtype"]]):
         if scaling == "none" and sums == ("INT32", "FLOAT"):
