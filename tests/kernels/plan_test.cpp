@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <cstdlib>
 #include <thread>
 
@@ -258,6 +259,29 @@ TEST_F(PlanTest, AResultGivesNoDerivativeUnderANegativeSlope) {
                  {.scalars = {.derivative_coefficient = -0.5}});
   };
   EXPECT_THAT(error_of(execute), HasSubstr("derivative_coefficient is -0.5"));
+}
+
+TEST_F(PlanTest, BadScalarsAreNamedAndNothingIsLaunched) {
+  KernelManager manager(kUncached);
+  const auto refusal = [&](const Problem& problem, const Scalars& scalars) {
+    return error_of([&] { Plan(manager, problem).execute(operands(), nullptr, {scalars}); });
+  };
+  Layer layer = kTiny;
+  layer.channel_norm = {.in_place = true};
+  EXPECT_THAT(refusal(layer, {.epsilon = -1e-5}), HasSubstr("epsilon is -1e-05"));
+  EXPECT_THAT(refusal(layer, {.epsilon = NAN}), HasSubstr("epsilon is nan"));
+  EXPECT_THAT(refusal(kTiny, {.output_scale = 2}), HasSubstr("the inputs aren't of 8 bits"));
+
+  Layer integers = kTiny;
+  integers.type = DataType::kI8;
+  for (const double scale : {0.0, 1e-40, 1e40, std::nan("")})
+    EXPECT_THAT(refusal(integers, {.output_scale = scale}), HasSubstr("f32 can't divide"));
+  Problem sums = integers;
+  sums.y.type = DataType::kI32;
+  for (const Scalars& scalars : {Scalars{.alpha = 2}, {.beta = 1}, {.output_scale = 2}})
+    EXPECT_THAT(refusal(sums, scalars), HasSubstr("an i32 output is the bare sum"));
+  EXPECT_TRUE(fake::launches().empty());
+  EXPECT_EQ(refusal(layer, {.epsilon = 0}), "no error");
 }
 
 TEST_F(PlanTest, AFusedPairIsOneLaunchWithBothSetsOfScalars) {

@@ -90,6 +90,10 @@ device::Scalars resolve(const Scalars& scalars, const Problem& problem) {
                               resolved.derivative_coefficient, to_string(derivative->activation)));
     }
   }
+  if (scalars.epsilon < 0 || std::isnan(scalars.epsilon)) {
+    throw Error(ErrorCode::kInvalidArgument,
+                fmt::format("epsilon is {}, but must be 0 or more", scalars.epsilon));
+  }
   resolved.epsilon = scalars.epsilon;
   resolved.output_scale = scalars.output_scale;
   check_scales(resolved, problem);

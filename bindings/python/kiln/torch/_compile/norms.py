@@ -239,4 +239,4 @@ def group_norm(node: Node) -> GroupNorm | None:
         return None
     x = fake(found.source)
     filled = all((example(size) or 0) > 0 for size in x.shape)
-    return found if x.dim() > 2 and x.dtype in FLOATS and filled else None
+    return found if x.dim() > 2 and x.dtype in FLOATS and filled and found.epsilon >= 0 else None

@@ -118,7 +118,7 @@ def match(node: Node) -> Norm | None:
         return None
     backward, is_group = next(iter(readers), None), node.target is _GROUP
     groups, epsilon = options[-2] if is_group else shape(raw)[1], options[-1]
-    if not isinstance(epsilon, float) or not (is_group or options[-3] is True):
+    if not (isinstance(epsilon, float) and epsilon >= 0 and (is_group or options[-3] is True)):
         return None
     norm = Norm(node, raw, weight, bias, groups, is_group, epsilon, backward)
     norm = norm if is_group else _as_instance_norm(norm) or norm
