@@ -219,7 +219,7 @@ bool FullCheck::inputs_were_finite() const {
       const std::size_t bytes = print.end - print.begin;
       if (std::memcmp(shadow->before(print.begin), shadow->after(print.begin), bytes) != 0)
         continue;
-      if (size_of(view.type) == 1) return false;
+      if (size_of(view.type) == 1 && !is_floating(view.type)) return false;
     }
     if (!is_floating(view.type)) continue;
     for_each_element(buffer, [&](std::uint64_t at) {

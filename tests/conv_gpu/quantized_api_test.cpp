@@ -1,13 +1,21 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
+#include <filesystem>
+
 #include "conv_gpu/rig.h"
+#include "debug/reproducer.h"
 #include "driver/owned.h"
 #include "kernels/layers.h"
 #include "support/gpu.h"
+#include "support/helpers.h"
 
 // How a plan with 8-bit inputs behaves for its caller.
 namespace kiln::conv {
 namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
 
 Problem scaled_layer(DataType type) {
   Problem problem = testing::Layer{
@@ -64,6 +72,46 @@ TEST_F(ConvQuantizedApi, NewScalesOnTheHostCompileNothing) {
   rig.execute(plan);
   EXPECT_TRUE(rig.is_right());
   EXPECT_EQ(manager.statistics().compiles, compiles);
+}
+
+// Each byte is a value of i8, so some outputs equal the debug launcher's poison.
+TEST_F(ConvQuantizedApi, FullDebuggingChangesNoResult) {
+  KernelManager debugging({.debug = DebugMode::kFull, .tune = false});
+  for (const DataType type : {DataType::kE4M3, DataType::kI8}) {
+    const Rig rig({scaled_layer(type)}, Fill::kGaussian);
+    rig.execute(Plan(debugging, scaled_layer(type)));
+    EXPECT_TRUE(rig.is_right());
+  }
+}
+
+TEST_F(ConvQuantizedApi, DebuggingBlamesNoKernelForANanInItsInput) {
+  KernelManager debugging({.debug = DebugMode::kFull, .tune = false});
+  const Rig rig({problem});
+  fill_bytes(rig.device.operands(0).at(kX), 0x7f, 1, rig.stream);
+  EXPECT_NO_THROW(rig.execute(Plan(debugging, problem)));
+  EXPECT_TRUE(std::isnan(rig.device.download(kAmax).at({0})));
+}
+
+// Zero times the inverse of a scale of zero is a NaN, from inputs that are all finite.
+TEST_F(ConvQuantizedApi, AReproducerKeepsTheTypesAndFailsAgain) {
+  const test::Folder folder;
+  KernelManager debugging({.debug = DebugMode::kFull, .tune = false, .dump_dir = folder.path()});
+  const Rig rig({problem}, Fill::kZeros);
+  fill_bytes(rig.device.operands(0).at(kOutputScale), 0, sizeof(float), rig.stream);
+  EXPECT_THAT(testing::error_of([&] { rig.execute(Plan(debugging, problem)); }),
+              AllOf(HasSubstr("nan to y["), HasSubstr("e4m3[2x48x5x7]")));
+  const std::filesystem::path saved = std::filesystem::directory_iterator(folder.path())->path();
+  EXPECT_THAT(testing::error_of([&] { debug::replay(saved); }), HasSubstr("nan to y["));
+}
+
+TEST_F(ConvQuantizedApi, FindRecordsAWinnerForItsTypesAlone) {
+  KernelManager uncached({.cache_dir = "off", .tune = false});
+  const std::vector<FindResult> results = find(uncached, problem, {}, {.max_candidates = 2});
+  for (const FindResult& result : results)
+    EXPECT_EQ(result.status, FindResult::Status::kOk) << result.message;
+  EXPECT_THAT(Plan(uncached, problem).describe(), HasSubstr("winner on record"));
+  problem.x.type = DataType::kE5M2;
+  EXPECT_THAT(Plan(uncached, problem).describe(), HasSubstr("cost model"));
 }
 
 }  // namespace

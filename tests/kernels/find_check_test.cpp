@@ -141,6 +141,43 @@ TEST_F(FindCheck, AResidualAfterTheActivationIsNotActivated) {
   EXPECT_NE(verdict(late, early, ""), "");
 }
 
+Problem quantized(DataType source, DataType output, Layer layer = small(kF16)) {
+  layer.type = source == kI8 ? kI8 : kE4M3;
+  Problem problem = layer;
+  problem.x.type = source;
+  problem.y.type = output;
+  return problem;
+}
+
+TEST_F(FindCheck, EachQuantizedTypeTellsRightFromWrong) {
+  for (const auto& [source, output] :
+       {std::pair(kE4M3, kE4M3), {kE5M2, kBF16}, {kI8, kI8}, {kI8, kI32}}) {
+    Layer layer{.x = {1, 64, 9, 8}, .w = {64, 64, 3, 3}};
+    if (output != kI32) layer.epilogue = {.bias = true, .activation = Activation::kSilu};
+    Problem asked = quantized(source, output, layer);
+    asked.y.strides[0] *= 2, asked.y.strides[2] *= 2;  // i8 has no NaN to mark the gaps
+    EXPECT_EQ(verdict(asked, asked, ""), "") << describe(asked);
+    Problem flipped = asked;
+    flipped.window.flip = true;
+    EXPECT_NE(verdict(asked, flipped, ""), "") << describe(asked);
+  }
+}
+
+TEST_F(FindCheck, AQuantizedLayersScalesAndAmaxAreChecked) {
+  Problem asked = quantized(kI8, kI8);
+  asked.epilogue.residual = asked.y;
+  asked.quantization = {true, FilterScale::kChannel, true, true, true};
+  const auto verdict_with = [&](const Quantization& quantization) {
+    Problem computed = asked;
+    computed.quantization = quantization;
+    return verdict(asked, computed, "direct");
+  };
+  EXPECT_EQ(verdict(asked, asked, ""), "");
+  EXPECT_THAT(verdict_with({true, FilterScale::kTensor, true, true, true}), HasSubstr("of y is"));
+  EXPECT_THAT(verdict_with({true, FilterScale::kChannel, true, true, false}),
+              HasSubstr("of amax is"));
+}
+
 // Too long for the emulator.
 TEST_F(FindCheck, AtFullSizeEveryCandidateIsTimed) {
   const Layer tf32_tanh{.type = kF32,
@@ -162,8 +199,12 @@ TEST_F(FindCheck, AtFullSizeEveryCandidateIsTimed) {
                          .window = {.pad_low = {1}, .padding = Padding::kReflect}};
   Problem in_place = with_every_part(reflecting);
   in_place.channel_norm->in_place = true;
+  Problem scaled = quantized(kE4M3, kE4M3, {.epilogue = {.activation = Activation::kSilu}});
+  scaled.quantization = {true, FilterScale::kChannel, false, true, true};
+  const Layer deep{.x = {1, 1024, 4, 12, 12}, .w = {128, 1024, 3, 3, 3}};
   for (const Problem& problem :
-       std::vector<Problem>{tf32_tanh, long_sums, tf32_sums, long_filter, pair, in_place,
+       std::vector<Problem>{scaled, quantized(kE4M3, kF32, deep), quantized(kI8, kI32, deep),
+                            tf32_tanh, long_sums, tf32_sums, long_filter, pair, in_place,
                             with_every_part(upsampling), with_every_part(pair)}) {
     const std::vector<FindResult> results = find(manager, problem, {}, {.max_candidates = 12});
     EXPECT_GT(results.size(), 1U);

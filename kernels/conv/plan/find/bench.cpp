@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <utility>
@@ -21,6 +22,9 @@ constexpr std::size_t kRotatedBytes = std::size_t{128} << 20;
 constexpr std::size_t kMaxSets = 24;
 constexpr std::size_t kGranule = 512;
 constexpr std::uint8_t kNanByte = 0xff;
+// Random 8-bit tensors reach this far, which each such type holds. An 8-bit output's scale brings
+// a result of 4 about as far.
+constexpr double k8BitRange = 127, k8BitOutputScale = 1.0 / 32;
 constexpr Geometry kSweep{.grid = {1024}, .block = {256}};
 
 std::size_t span_bytes(const Operand& operand) {
@@ -44,9 +48,12 @@ bool normalizes_in_place(const Request& request) {
   return request.channel_norm && request.channel_norm->config.in_place;
 }
 
+bool is_8_bit(const Operand& operand) { return size_of(operand.view.type) == 1; }
+
 // Whether more happens to the output after its activation.
 bool hides_activation(const Request& request) {
-  return normalizes_in_place(request) || request.derivative ||
+  return is_8_bit(request.out) || request.epilogue.output_scale || request.epilogue.amax ||
+         normalizes_in_place(request) || request.derivative ||
          request.last().epilogue.residual_after_activation;
 }
 
@@ -64,10 +71,21 @@ KernelPack comparison_pack(const Request& request, const Operand& output) {
       {{.name = "compare", .entry = "kiln::device::tuning::compare<kiln::device::Layer>"}});
 }
 
+double terms_of(const Request& request) {
+  const device::Shape& shape = request.shape;
+  const i64 terms = request.is_fprop()
+                        ? shape.taps() * shape.source_channels() / count_phases(shape)
+                        : shape.y_pixels();
+  return static_cast<double>(std::max<i64>(terms, 1));
+}
+
 // A few roundings of the output, or of TF32's inputs, or what a long sum in another order can
-// differ by.
-double tolerance(const Request& request, const Operand& output) {
-  switch (output.view.type) {
+// differ by. The comparison itself allows an 8-bit output one step.
+double tolerance_of_type(const Request& request, DataType type) {
+  switch (type) {
+    case DataType::kI32: return 0;
+    case DataType::kE4M3:
+    case DataType::kI8: return 0x1p-10;
     case DataType::kF16: return 0x1p-8;
     case DataType::kBF16: return 0x1p-6;
     case DataType::kF64: return 0x1p-36;
@@ -76,23 +94,34 @@ double tolerance(const Request& request, const Operand& output) {
   }
 }
 
+// Tensor cores cut fp8 products, and the sum after each 32 of them, 13 bits below the largest. The
+// former cuts mostly cancel, and the latter add up.
+double tolerance(const Request& request, const Operand& output) {
+  const double own = tolerance_of_type(request, output.view.type);
+  const bool from_baseline = output.id == request.out.id || output.id == kAmax;
+  if (!from_baseline || !request.is_8_bit() || request.type == DataType::kI8) return own;
+  const double terms = terms_of(request);
+  return own + std::min(0x1p-13 * (3 * std::sqrt(terms) + terms / 32), 0.125);
+}
+
 // One factor of each product is scaled so that the terms of a sum have a norm of about 1, where
 // activations are neither flat nor straight.
 double amplitude(const Request& request, OperandId input) {
   for (const Request* half : {&request, request.second.get()}) {
     if (half == nullptr || (half->is_fprop() ? half->w : half->y)->id != input) continue;
-    const device::Shape& shape = half->shape;
-    const i64 terms = half->is_fprop()
-                          ? shape.taps() * shape.source_channels() / count_phases(shape)
-                          : shape.y_pixels();
-    return 3 / std::sqrt(std::max<i64>(terms, 1));  // a product of two uniform numbers has rms 1/3
+    return 3 / std::sqrt(terms_of(*half));  // a product of two uniform numbers has rms 1/3
   }
   return 1;
 }
 
 // The centre and the amplitude of an input's random values. Factors stay away from zero, which
 // would hide a channel, and so does whatever an expression may divide by.
-std::pair<double, double> range_of(const Request& request, OperandId input) {
+std::pair<double, double> range_of(const Request& request, const Operand& operand) {
+  if (is_8_bit(operand)) return {0, k8BitRange};
+  const OperandId input = operand.id;
+  if (std::ranges::count(std::array{kSourceScale, kFilterScale, kResidualScale, kOutputScale},
+                         input) > 0)
+    return {1, 0.25};
   const bool is_factor = input == kPrologueA || input == kChannelNormWeight ||
                          input == kNormWeight || input == kRawA || input == kVariance ||
                          (input == kPrologueB && !request.prologue->expression.empty());
@@ -107,6 +136,11 @@ device::Scalars scalars_for(const Request& request) {
   device::Scalars scalars{.beta = request.z ? 1.0 : 0.0,
                           .coefficient = coefficient_of(request.epilogue.activation),
                           .epsilon = 2};
+  if (request.is_8_bit()) scalars.alpha = amplitude(request, kW) / (k8BitRange * k8BitRange);
+  if (is_8_bit(request.out)) {
+    scalars.beta /= k8BitRange;
+    scalars.output_scale = k8BitOutputScale;
+  }
   if (request.prologue)
     scalars.prologue_coefficient = coefficient_of(request.prologue->config.activation);
   if (request.channel_norm)
@@ -227,7 +261,7 @@ Bench::Bench(KernelManager& manager, const Request& request, const Operands* cal
   for (const Operand& input : inputs) {
     const std::size_t each = room_for(span_bytes(input));
     const auto count = static_cast<long long>(timed_.size() * each / size_of(input.view.type));
-    const auto [centre, spread] = range_of(request, input.id);
+    const auto [centre, spread] = range_of(request, input);
     manager.get(helper_pack("fill", input.view.type), "fill")
         ->launch(kSweep, stream_, next, count, centre, spread);
     if (callers == nullptr) {
@@ -283,6 +317,8 @@ void Bench::set_expected(const Executable& baseline) {
   run_once(baseline);
   copy_on_device(sums_, checked_.at(request_.out.id), span_bytes(request_.out), stream_);
   measure(request_.out);
+  if (request_.scales.amax)
+    copy_on_device(expected_.at(kAmax), checked_.at(kAmax), sizeof(float), stream_);
 }
 
 std::string Bench::check(const Executable& candidate) {
@@ -290,8 +326,10 @@ std::string Bench::check(const Executable& candidate) {
   std::string fault = compare(request_.out);
   const std::vector<Operand> outputs = request_.outputs();
   const auto others = std::span(outputs).subspan(1);
-  for (const Operand& output : others)
-    fill_bytes(expected_.at(output.id), kNanByte, span_bytes(output), stream_);
+  for (const Operand& output : others) {
+    if (output.id != kAmax)
+      fill_bytes(expected_.at(output.id), kNanByte, span_bytes(output), stream_);
+  }
   passes_.run(expected_, first_scalars_, stream_, last_scalars_);
   for (const Operand& output : others) {
     if (!fault.empty()) break;

@@ -26,8 +26,8 @@ class Bench {
 
   // `baseline` runs baseline_steps().
   void set_expected(const Executable& baseline);
-  // What is wrong with the candidate's outputs, or nothing. All but the main one are compared
-  // with what the plain passes make of the candidate's own main output.
+  // What is wrong with the candidate's outputs, or nothing. All but the main one and amax are
+  // compared with what the plain passes make of the candidate's own main output.
   [[nodiscard]] std::string check(const Executable& candidate);
   [[nodiscard]] double time_us(const Executable& candidate);
 

@@ -15,7 +15,13 @@ __global__ void fill(T* to, i64 count, float centre, float amplitude) {
   for (i64 i = first_element(); i < count; i += grid_threads()) {
     u64 bits = (reinterpret_cast<u64>(to) + i) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 29) * 0xbf58476d1ce4e5b9;
-    to[i] = narrow<T>(centre + static_cast<int>(bits >> 32) * 0x1p-31F * amplitude);
+    const float value = centre + static_cast<int>(bits >> 32) * 0x1p-31F * amplitude;
+    // No output is e5m2, so nothing rounds to it. It is the high byte of an f16.
+    if constexpr (kSame<T, E5M2>) {
+      to[i].bits = narrow<Half>(value).bits >> 8;
+    } else {
+      to[i] = narrow<T>(value);
+    }
   }
 }
 
@@ -39,12 +45,20 @@ __global__ void measure(const T* sums, i64 count, Tally* tally) {
   }
 }
 
+// What rounding may add to the difference of two values near `value`, beyond the tolerance.
+template <class Out, class Real>
+KILN_INLINE Real step_at(Real value) {
+  if constexpr (kSame<Out, Int8>) return 1;
+  if constexpr (kSame<Out, E4M3>) return fabs(value) / 8 + 0x1p-9F;
+  return 0;
+}
+
 // A sum may be off by `tolerance` times itself and the norm of its terms, and an output by what the
 // activation makes of that. So tanh hides no error near zero, and one huge output excuses no other.
 template <class Layer, class Out = typename Layer::Out>
 __global__ void compare(const Out* sums, const Out* actual, i64 count, double coefficient,
                         double tolerance, Tally* tally) {
-  using Real = Accumulator<Out>;
+  using Real = Choose<kSame<Out, int>, double, RealOf<Out>>;
   constexpr Real kSmallestNormal = kSame<Out, Half> ? 0x1p-14 : 0x1p-126;
   const Params params{.scalars = {.coefficient = coefficient}};
   const Epilogue<Layer> epilogue(params);
@@ -57,8 +71,8 @@ __global__ void compare(const Out* sums, const Out* actual, i64 count, double co
     const Real above = fabs(epilogue.activate(sum + doubt) - want);
     // Nothing can be said at the edge of an expression's domain, or of the output's range.
     if (!isfinite(sum) || !isfinite(widen(narrow<Out>(fabs(want) + below + above)))) continue;
-    if (fabs(got - want) <= larger(below, above) + tolerance * (fabs(want) + kSmallestNormal))
-      continue;
+    const Real rounding = tolerance * (fabs(want) + kSmallestNormal) + step_at<Out>(want);
+    if (fabs(got - want) <= larger(below, above) + rounding) continue;
     if (atomicAdd(&tally->wrong, u64{1}) != 0) continue;
     tally->offset = i;
     tally->expected = want;
