@@ -84,7 +84,7 @@ TEST(Validated, NamesTheFieldAndItsValues) {
       {[](Problem& p) { p.x.strides = {1, 1, kVast, 1}; }, "x spans over 2^60 bytes"},
       {[](Problem& p) { p.x.strides = {1, 2}; }, "x.strides is 1x2"},
       {[](Problem& p) { p.x.strides = {1, 1, -1, 1}; }, "none may be negative"},
-      {[](Problem& p) { p.x.type = DataType::kI8; }, "x.type is i8"},
+      {[](Problem& p) { p.x.type = DataType::kU8; }, "x.type is u8"},
       {[](Problem& p) { p.w.type = DataType::kF32; }, "w.type is f32, but x is f16"},
       {[](Problem& p) { p.w.shape = {6, 2, 3}; }, "w.shape is 6x2x3, but needs as many axes"},
       {[](Problem& p) { p.w.shape[0] = 5; }, "5 output channels don't divide into 2 groups"},
