@@ -30,7 +30,7 @@ class FullCheck {
   [[nodiscard]] Finding stray_write() const;
   // Whether each element of each output still holds poison, in the order of for_each_element.
   [[nodiscard]] std::vector<bool> poisoned_elements() const;
-  [[nodiscard]] Finding unwritten(const std::vector<bool>& poisoned, bool floats_only) const;
+  [[nodiscard]] Finding unwritten(const std::vector<bool>& poisoned, bool nans_only) const;
   [[nodiscard]] Finding new_non_finite() const;
   [[nodiscard]] bool inputs_were_finite() const;
   [[nodiscard]] bool can_run_twice() const;
@@ -171,7 +171,7 @@ std::vector<bool> FullCheck::poisoned_elements() const {
   return poisoned;
 }
 
-Finding FullCheck::unwritten(const std::vector<bool>& poisoned, bool floats_only) const {
+Finding FullCheck::unwritten(const std::vector<bool>& poisoned, bool nans_only) const {
   std::size_t next = 0;
   for (std::size_t buffer = 0; buffer < shadow_of_.size(); ++buffer) {
     if (!is_moved(buffer, Role::kOutput)) continue;
@@ -181,7 +181,7 @@ Finding FullCheck::unwritten(const std::vector<bool>& poisoned, bool floats_only
       if (poisoned[next++] && count++ == 0) first = at;
     });
     const BufferView& view = launch_.buffers[buffer];
-    if (count == 0 || (floats_only && !is_floating(view.type))) continue;
+    if (count == 0 || (nans_only && !Shadow::poison_is_nan(view.type))) continue;
     return fmt::format("it never wrote {} of the {} elements of output '{}', the first being {}",
                        count, view.shape.product(), view.name, element_name(buffer, first));
   }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/number.h"
 #include "debug/footprint.h"
 #include "kiln/memory.h"
 
@@ -15,7 +16,9 @@ namespace kiln::debug {
 // before and after the launch. Addresses here are always those of the caller's memory.
 class Shadow {
  public:
-  enum class Poison : std::uint16_t { kFirst = 0x7FF5, kSecond = 0xFFFA };  // NaN in every type
+  enum class Poison : std::uint16_t { kFirst = 0x7FF5, kSecond = 0xFFFA };
+  // Its low bytes are ordinary numbers in fp8.
+  static bool poison_is_nan(DataType type) { return is_floating(type) && size_of(type) > 1; }
 
   // `salt` makes the guards differ from other regions', so that a copy between them shows.
   Shadow(const Launch& launch, std::span<const Footprint> footprints, Region region,

@@ -70,7 +70,8 @@ __global__ void compare(const Out* sums, const Out* actual, i64 count, double co
     const Real below = fabs(epilogue.activate(sum - doubt) - want);
     const Real above = fabs(epilogue.activate(sum + doubt) - want);
     // Nothing can be said at the edge of an expression's domain, or of the output's range.
-    if (!isfinite(sum) || !isfinite(widen(narrow<Out>(fabs(want) + below + above)))) continue;
+    const Real reach = widen(narrow<Out>(fabs(want) + below + above));
+    if (!isfinite(sum) || !isfinite(reach)) continue;
     const Real rounding = tolerance * (fabs(want) + kSmallestNormal) + step_at<Out>(want);
     if (fabs(got - want) <= larger(below, above) + rounding) continue;
     if (atomicAdd(&tally->wrong, u64{1}) != 0) continue;
