@@ -67,4 +67,4 @@ def in_new_process(function, *arguments, **environment):
         [sys.executable, "-c", program], env=settings, capture_output=True, text=True, timeout=240
     )
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
