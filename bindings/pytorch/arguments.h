@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +16,7 @@ class Arguments {
 
   Tensor tensor() { return Tensor(reinterpret_cast<Handle>(*next_++)); }
   std::int64_t integer() { return static_cast<std::int64_t>(*next_++); }
+  double real() { return std::bit_cast<double>(*next_++); }
   bool flag() { return (*next_++ & 1) != 0; }
   // Of integers or flags.
   Dims list();

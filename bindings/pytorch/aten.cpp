@@ -101,11 +101,11 @@ bool AtenLayer::has_plain_output_padding() const {
 
 std::string_view AtenLayer::refusal() const {
   if (!switches_.cudnn) return "cudnn.enabled is False";
-  if (!input_.is_supported() || !weight_.is_supported())
+  if (!input_.is_plain() || !weight_.is_plain())
     return "Kiln takes f16, bf16, f32 and f64, with 1 to 3 spatial axes";
   const conv::Tensor& input = input_.layout();
   for (const Operand* operand : {&weight_, &other_}) {
-    if (operand->source() && (!operand->is_supported() || operand->layout().type != input.type ||
+    if (operand->source() && (!operand->is_plain() || operand->layout().type != input.type ||
                               operand->source().device() != device_))
       return "the tensors differ in type or device";
   }

@@ -35,6 +35,11 @@ std::string_view name_of(OperandId id) {
     case conv::kNormWeight: return "a norm's weight";
     case conv::kChannelNormBias:
     case conv::kNormBias: return "a norm's bias";
+    case conv::kSourceScale: return "x_scale";
+    case conv::kFilterScale: return "weight_scale";
+    case conv::kResidualScale: return "residual_scale";
+    case conv::kOutputScale: return "output_scale";
+    case conv::kAmax: return "amax";
     default: return "a statistic";
   }
 }
@@ -66,6 +71,9 @@ class Binder {
   bool tensor_like(OperandId id, const conv::Tensor& other) const;
   // Vectors of one shape, which are for the channels of `tensor` or for its images and channels.
   conv::Per reals(std::initializer_list<OperandId> ids, DataType real, const Dims& tensor) const;
+  // The number of its values, which is 1 or `channels`, or 0 if it isn't there.
+  std::int64_t scale(OperandId id, std::int64_t channels = 1) const;
+  void bind_scales(std::int64_t channels);
   void bind_prologue(DataType real);
   void bind_derivative(DataType real);
   void bind_norm_backward(DataType real);
@@ -98,7 +106,7 @@ conv::Tensor Binder::filter(OperandId id) const {
   if (operand == nullptr) return {};
   // An f32 weight beside 16-bit activations is rounded here, and so stays f32 for autograd.
   const DataType own = operand->layout().type;
-  const bool narrows = own == DataType::kF32 && size_of(problem_.y.type) == 2;
+  const bool narrows = own == DataType::kF32 && size_of(problem_.y.type) == 2 && !recipe_.quantized;
   if (!is_output(id)) operand->use_as_filter(narrows ? problem_.y.type : own);
   return operand->layout();
 }
@@ -168,6 +176,31 @@ conv::Per Binder::reals(std::initializer_list<OperandId> ids, DataType real,
   return per_image.value_or(false) ? conv::Per::kImageAndChannel : conv::Per::kChannel;
 }
 
+std::int64_t Binder::scale(OperandId id, std::int64_t channels) const {
+  Operand* operand = find(id);
+  if (operand == nullptr) return 0;
+  const conv::Tensor& given = operand->layout();
+  const std::int64_t count = given.shape.product();
+  const bool fits = count == 1 || (count == channels && std::ranges::max(given.shape) == count);
+  if (given.type != DataType::kF32 || !fits) {
+    refuse("{} must be f32 with one value{}, but is {} of shape {}", name_of(id),
+           channels > 1 ? fmt::format(" or {}", channels) : "", to_string(given.type),
+           to_string(given.shape));
+  }
+  operand->use_as_vector();
+  return count;
+}
+
+void Binder::bind_scales(std::int64_t channels) {
+  using enum conv::FilterScale;
+  const std::int64_t count = scale(conv::kFilterScale, channels);
+  problem_.quantization = {.source_scale = scale(conv::kSourceScale) > 0,
+                           .filter_scale = count > 1 ? kChannel : (count > 0 ? kTensor : kNone),
+                           .residual_scale = scale(conv::kResidualScale) > 0,
+                           .output_scale = scale(conv::kOutputScale) > 0,
+                           .amax = scale(conv::kAmax) > 0};
+}
+
 void Binder::bind_prologue(DataType real) {
   const Dims& source = (problem_.pass == conv::Pass::kBackwardData ? problem_.y : problem_.x).shape;
   problem_.prologue->per = reals({conv::kPrologueA, conv::kPrologueB}, real, source);
@@ -232,6 +265,7 @@ void Binder::bind_vectors() {
     second->epilogue.scale = vector(conv::kScale1, second->epilogue, second->y.shape[1]);
   }
   const DataType real = problem_.y.type == DataType::kF64 ? DataType::kF64 : DataType::kF32;
+  if (recipe_.quantized) bind_scales(channels);
   if (problem_.prologue) bind_prologue(real);
   if (problem_.channel_norm || problem_.statistics) bind_norms(real);
   if (problem_.derivative) bind_derivative(real);
@@ -252,7 +286,9 @@ Device device_of(const Recipe& recipe, std::span<const Operand> operands) {
                  : fmt::format("{} on {}, and ", name_of(id_at(recipe, 0)), device_name(device)),
              name, device_name(own));
     }
-    if (!operands[place].is_supported())
+    if (recipe.quantized && !operands[place].has_layout())
+      refuse("{} has a type that no 8-bit layer takes, or over 5 axes", name);
+    if (!recipe.quantized && !operands[place].is_plain())
       refuse("{} must be f16, bf16, f32 or f64, in up to 5 axes", name);
   }
   return device;

@@ -35,9 +35,14 @@ AtenWindow aten_window(const conv::Problem& problem) {
 
 }  // namespace
 
+const conv::Tensor& source_of(const conv::Problem& problem) {
+  const bool reads_x = problem.pass == Pass::kForward || problem.pass == Pass::kBackwardFilter;
+  return reads_x ? problem.x : problem.y;
+}
+
 conv::MathMode math_for(const conv::Problem& problem, const Switches& switches) {
-  const bool tf32 =
-      switches.tf32 && problem.y.type == DataType::kF32 && problem.pass != Pass::kBackwardBias;
+  const bool tf32 = switches.tf32 && source_of(problem).type == DataType::kF32 &&
+                    problem.pass != Pass::kBackwardBias;
   return tf32 ? conv::MathMode::kAllowTf32 : conv::MathMode::kStrict;
 }
 

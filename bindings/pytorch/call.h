@@ -57,6 +57,8 @@ class Call {
   Tensor output_;
 };
 
+// x, or dy in the data and bias gradients.
+const conv::Tensor& source_of(const conv::Problem& problem);
 conv::MathMode math_for(const conv::Problem& problem, const Switches& switches);
 // For a plan that was made for other sizes.
 conv::Sizes sizes_of(const conv::Problem& problem);

@@ -28,7 +28,8 @@ double floor_us(const conv::Problem& problem, const DeviceInfo& gpu, conv::MathM
   if (problem.pass == conv::Pass::kBackwardBias) return bytes / kBytesPerUs;
 
   const double flops = 2 * count(problem.y) * count(problem.w) / problem.w.shape[0];
-  const double rate = size_of(problem.y.type) == 2         ? kHalfFlopsPerSmUs
+  const double width = size_of(source_of(problem).type);
+  const double rate = width <= 2                           ? kHalfFlopsPerSmUs * 2 / width
                       : math == conv::MathMode::kAllowTf32 ? kHalfFlopsPerSmUs / 2
                                                            : kPlainFlopsPerSmUs;
   return std::max(bytes / kBytesPerUs, flops / (rate * gpu.sm_count));
@@ -93,6 +94,10 @@ Choice Chooser::choose(const PlanSpec& spec) const {
 
 std::string Chooser::doubt(const PlanSpec& spec) {
   return doubt_about(spec, conv::rank(spec.problem, spec.gpu, options_for(spec)).front());
+}
+
+double Chooser::estimate_us(const PlanSpec& spec) {
+  return conv::rank(spec.problem, spec.gpu, options_for(spec)).front().estimated_us;
 }
 
 std::vector<conv::Plan> Chooser::shortlist(const PlanSpec& spec) const {

@@ -18,6 +18,8 @@ class Chooser {
   [[nodiscard]] Choice choose(const PlanSpec& spec) const;
   // What its Choice::doubt would be.
   [[nodiscard]] static std::string doubt(const PlanSpec& spec);
+  // And its Choice::estimated_us.
+  [[nodiscard]] static double estimate_us(const PlanSpec& spec);
   // The candidates worth timing.
   [[nodiscard]] std::vector<conv::Plan> shortlist(const PlanSpec& spec) const;
 

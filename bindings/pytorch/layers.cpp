@@ -185,6 +185,11 @@ std::string describe_layer(const conv::Problem& problem) {
   if (problem.statistics) text += " statistics";
   if (problem.derivative) text += " derivative";
   if (problem.norm_backward) text += " norm-backward";
+  if (size_of(input.type) == 1) {
+    const conv::Tensor& output = problem.pass == conv::Pass::kForward ? problem.y : problem.x;
+    text +=
+        fmt::format(" to {}{}", to_string(output.type), problem.quantization.amax ? " amax" : "");
+  }
   return text;
 }
 

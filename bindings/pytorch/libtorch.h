@@ -71,6 +71,10 @@ struct StableAbi {
   int bf16 = constant("aoti_torch_dtype_bfloat16");
   int f32 = constant("aoti_torch_dtype_float32");
   int f64 = constant("aoti_torch_dtype_float64");
+  int e4m3 = constant("aoti_torch_dtype_float8_e4m3fn");
+  int e5m2 = constant("aoti_torch_dtype_float8_e5m2");
+  int i8 = constant("aoti_torch_dtype_int8");
+  int i32 = constant("aoti_torch_dtype_int32");
   int u8 = constant("aoti_torch_dtype_uint8");
   int cpu = constant("aoti_torch_device_type_cpu");
   int cuda = constant("aoti_torch_device_type_cuda");

@@ -54,13 +54,17 @@ bool looks_channels_last(const conv::Tensor& tensor) {
 Operand::Operand(const Tensor& source) : source_(source) {
   const std::optional<conv::Tensor> layout = source ? source.layout() : std::nullopt;
   if (!layout) return;
-  supported_ = true;
+  has_layout_ = true;
   layout_ = *layout;
   address_ = source.address();
 }
 
 Operand::Operand(const conv::Tensor& layout)
-    : source_(Tensor::none()), layout_(layout), supported_(true) {}
+    : source_(Tensor::none()), layout_(layout), has_layout_(true) {}
+
+bool Operand::is_plain() const {
+  return has_layout_ && size_of(layout_.type) > 1 && layout_.type != DataType::kI32;
+}
 
 DevicePtr Operand::address() {
   if (needs_copy_) {

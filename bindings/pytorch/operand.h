@@ -20,7 +20,9 @@ class Operand {
   explicit Operand(const conv::Tensor& layout);
 
   // If not, Kiln has no such element type or rank, and the layout is empty.
-  [[nodiscard]] bool is_supported() const { return supported_; }
+  [[nodiscard]] bool has_layout() const { return has_layout_; }
+  // Whether it is f16, bf16, f32 or f64. Only a layer that asks for 8 bits takes the other types.
+  [[nodiscard]] bool is_plain() const;
   [[nodiscard]] const conv::Tensor& layout() const { return layout_; }
   [[nodiscard]] const Tensor& source() const { return source_; }
   [[nodiscard]] DevicePtr address();
@@ -42,7 +44,7 @@ class Operand {
   const Tensor& source_;
   conv::Tensor layout_;
   DevicePtr address_;
-  bool supported_ = false;
+  bool has_layout_ = false;
   bool needs_copy_ = false;
   Tensor copy_;
 };

@@ -18,10 +18,10 @@ void run(const Recipe& recipe, std::span<Operand> operands, Device device) {
   Router::get().run(call);
 }
 
-// kiln::convolution or kiln::convolution_pair, which spell out their options and have one result.
+// An operator that spells out its options, and has one result.
 class SpeltOut {
  public:
-  // Reads the arguments that follow the tensors in both schemas.
+  // Reads the arguments that follow the tensors in each schema.
   explicit SpeltOut(Arguments& in)
       : output_(in.text()),
         window_{in.list(), in.list(), in.list(), in.list(), in.integer()},
@@ -34,6 +34,9 @@ class SpeltOut {
   Tensor convolution(std::span<const Tensor, 4> given);
   // x, w0, bias0, scale0, w1 and bias1.
   Tensor pair(std::span<const Tensor, 6> given);
+  // As convolution()'s, and then the scales of x, w, the residual and the output, and amax. `hosts`
+  // are the scales that were given as numbers.
+  Tensor quantized(std::span<const Tensor, 9> given, const conv::Scalars& hosts, DataType output);
 
  private:
   void take(Pass pass, std::span<const Tensor> given, std::initializer_list<OperandId> ids);
@@ -49,6 +52,7 @@ class SpeltOut {
   std::optional<bool> channels_last_;
   bool wide_;  // a parameter's gradient is f32 beside 16-bit inputs
 
+  std::optional<DataType> output_type_;  // if it doesn't follow from the inputs'
   Recipe recipe_;
   std::vector<Operand> operands_;
   Device device_;
@@ -78,7 +82,7 @@ void SpeltOut::take(Pass pass, std::span<const Tensor> given,
 }
 
 Tensor SpeltOut::write(OperandId id, const Dims& shape) {
-  const DataType type = wide_ ? DataType::kF32 : operands_[0].layout().type;
+  const DataType type = output_type_.value_or(wide_ ? DataType::kF32 : operands_[0].layout().type);
   const Layout format = shape.size() > 1 ? recipe_.format : Layout::kChannelsFirst;
   Tensor result = Tensor::empty(conv::Tensor::packed(type, shape, format), device_);
   recipe_.outputs = {id};
@@ -112,6 +116,19 @@ Tensor SpeltOut::pair(std::span<const Tensor, 6> given) {
        {conv::kX, conv::kW, conv::kBias, conv::kScale, conv::kW1, conv::kBias1});
   recipe_.problem.second = {{.epilogue = recipe_.problem.epilogue}};
   return write(conv::kY, conv::output_shape(forward_shape(), given[4].layout()->shape, {}));
+}
+
+Tensor SpeltOut::quantized(std::span<const Tensor, 9> given, const conv::Scalars& hosts,
+                           DataType output) {
+  const bool forward = output_ == "y";
+  if (!forward && (output_ != "x" || !shape_)) refuse("8-bit layers have no gradients");
+  recipe_.quantized = true;
+  recipe_.numbers.scalars = hosts;
+  output_type_ = output;
+  take(forward ? Pass::kForward : Pass::kBackwardData, given,
+       {forward ? conv::kX : conv::kDy, conv::kW, conv::kBias, conv::kZ, conv::kSourceScale,
+        conv::kFilterScale, conv::kResidualScale, conv::kOutputScale, conv::kAmax});
+  return forward ? write(conv::kY, forward_shape()) : write(conv::kDx, *shape_);
 }
 
 template <class Compute>
@@ -170,6 +187,21 @@ void kiln_convolution_pair(IValue* stack, std::uint64_t /*arguments*/, std::uint
   });
 }
 
+void kiln_quantized_convolution(IValue* stack, std::uint64_t /*arguments*/,
+                                std::uint64_t /*results*/) {
+  stack[0] = keeping_error([&] {
+    Arguments in(stack);
+    std::array<Tensor, 9> given = {in.tensor(), in.tensor()};
+    for (Tensor& each : std::span(given).subspan(2)) each = in.optional_tensor();
+    const conv::Scalars hosts{.alpha = in.real(), .beta = in.real(), .output_scale = in.real()};
+    const std::string name = in.text();
+    SpeltOut rest(in);
+    const std::optional<DataType> output = parse_data_type(name);
+    if (!output) refuse("there is no type '{}'", name);
+    return rest.quantized(given, hosts, *output).release();
+  });
+}
+
 void kiln_fused_convolution_out(IValue* stack, std::uint64_t /*arguments*/,
                                 std::uint64_t /*results*/) {
   Arguments in(stack);
@@ -186,6 +218,10 @@ void prepare(const PlannedCall& planned, bool sizes_vary) {
 
 std::string doubt_about(const PlannedCall& planned) {
   return with_call(planned, [](const Call& call) { return Router::get().doubt_about(call); });
+}
+
+double estimate_us(const PlannedCall& planned) {
+  return with_call(planned, [](const Call& call) { return Router::get().estimate_us(call); });
 }
 
 }  // namespace kiln::pytorch

@@ -135,6 +135,12 @@ void read_norm_backward(Recipe& recipe, const Json& part) {
   recipe.outputs.push_back(conv::kRawGradient);
 }
 
+void read_quantization(Recipe& recipe, const Json& part) {
+  read_inputs(recipe, part,
+              {{"source_scale", conv::kSourceScale}, {"filter_scale", conv::kFilterScale}});
+  recipe.quantized = true;
+}
+
 Recipe read_recipe(const Json& layer) {
   Recipe recipe;
   conv::Problem& problem = recipe.problem;
@@ -167,6 +173,7 @@ Recipe read_recipe(const Json& layer) {
   if (layer.contains("statistics")) read_statistics(recipe, layer["statistics"]);
   if (layer.contains("derivative")) read_derivative(recipe, layer["derivative"]);
   if (layer.contains("norm_backward")) read_norm_backward(recipe, layer["norm_backward"]);
+  if (layer.contains("quantization")) read_quantization(recipe, layer["quantization"]);
   recipe.numbers.scalars.epsilon = layer.value("epsilon", recipe.numbers.scalars.epsilon);
   if (!layer.value("channels_last", true)) recipe.format = conv::Layout::kChannelsFirst;
   if (!layer.contains("x") || !layer.contains("weight") || std::ranges::count(recipe.inputs, 0) > 0)

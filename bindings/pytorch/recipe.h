@@ -12,6 +12,7 @@ struct Recipe {
   conv::Problem problem;  // with no tensors, and no flag that says an operand is there
   conv::ExecuteOptions numbers;
   conv::Layout format = conv::Layout::kChannelsLast;  // of an input that has to be copied
+  bool quantized = false;                             // its tensors may have 8 bits
   std::vector<OperandId> inputs;
   std::vector<OperandId> outputs;  // the main one first
 

@@ -36,13 +36,11 @@ std::string reason(const Slot& slot) {
 
 ReportRow row_for(const Slot& slot) {
   const conv::Problem& problem = slot.spec.problem;
-  const bool reads_x =
-      problem.pass == conv::Pass::kForward || problem.pass == conv::Pass::kBackwardFilter;
   ReportRow row{.layer = describe_layer(problem),
                 .pass = std::string(to_string(problem.pass)),
                 .input = slot.spec.runtime_shapes && !slot.spec.deterministic
                              ? "other sizes"
-                             : to_string((reads_x ? problem.x : problem.y).shape),
+                             : to_string(source_of(problem).shape),
                 .kiln_calls = slot.kiln_calls,
                 .pytorch_calls = slot.pytorch_calls};
   if (slot.choice) row.kernel = slot.choice->plan.name();

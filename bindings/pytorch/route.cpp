@@ -33,6 +33,7 @@ void attach(Host host) {
     implement("kiln", key,
               {{"convolution", kiln_convolution},
                {"convolution_pair", kiln_convolution_pair},
+               {"quantized_convolution", kiln_quantized_convolution},
                {"fused_convolution_out", kiln_fused_convolution_out}});
   }
 }

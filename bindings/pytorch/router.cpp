@@ -147,6 +147,10 @@ std::string Router::doubt_about(const Call& call) {
   return Chooser::doubt({call.problem, manager_.device(call.device.stream())});
 }
 
+double Router::estimate_us(const Call& call) {
+  return Chooser::estimate_us({call.problem, manager_.device(call.device.stream())});
+}
+
 // Puts what the size still lacks in the builder's queues.
 void Router::request(const Call& call, Size& size, bool ahead) {
   // These wait for their kernels, and could come without number.

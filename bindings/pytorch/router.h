@@ -22,12 +22,14 @@ class Router {
   // Ends the background work, if there is any. For when the process exits.
   static void shut_down();
 
-  // For these three the call's device must be current. False leaves the call to PyTorch.
+  // For these four the call's device must be current. False leaves the call to PyTorch.
   bool run(Call& call);
   // Starts to compile for a call that is sure to come, or for any of its sizes.
   void prepare(const Call& call, bool sizes_vary);
   // Why Kiln would have to be timed against PyTorch before it took the call, or nothing.
   [[nodiscard]] std::string doubt_about(const Call& call);
+  // The cost model's time for it.
+  [[nodiscard]] double estimate_us(const Call& call);
   // Notes a call that Kiln can't state. `why` is a literal.
   void refuse(conv::Pass pass, const conv::Tensor& weight, std::string_view why);
 

@@ -13,12 +13,17 @@ int dtype_of(DataType type) {
     case DataType::kBF16: return abi().bf16;
     case DataType::kF32: return abi().f32;
     case DataType::kF64: return abi().f64;
+    case DataType::kE4M3: return abi().e4m3;
+    case DataType::kE5M2: return abi().e5m2;
+    case DataType::kI8: return abi().i8;
+    case DataType::kI32: return abi().i32;
     default: return abi().u8;
   }
 }
 
 std::optional<DataType> type_of(int dtype) {
-  for (const DataType type : {DataType::kF16, DataType::kBF16, DataType::kF32, DataType::kF64}) {
+  using enum DataType;
+  for (const DataType type : {kF16, kBF16, kF32, kF64, kE4M3, kE5M2, kI8, kI32}) {
     if (dtype_of(type) == dtype) return type;
   }
   return std::nullopt;

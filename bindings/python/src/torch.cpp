@@ -62,6 +62,11 @@ std::string doubt_about_call(nb::handle call) {
   return without_gil([&] { return pytorch::doubt_about(planned); });
 }
 
+double estimate_call(nb::handle call) {
+  const pytorch::PlannedCall planned = to_planned_call(call);
+  return without_gil([&] { return pytorch::estimate_us(planned); });
+}
+
 void raise_operator_error() {
   if (const std::exception_ptr error = pytorch::take_operator_error())
     std::rethrow_exception(error);
@@ -86,6 +91,7 @@ void bind_torch(nb::module_& module) {
       .def_static("served_device", [] { return pytorch::host().emulated ? "cpu" : "cuda"; })
       .def_static("prepare", prepare_call, "call"_a, "sizes_vary"_a)
       .def_static("doubt_about", doubt_about_call, "call"_a)
+      .def_static("estimate_us", estimate_call, "call"_a)
       .def_static("report", report)
       .def_static(
           "export_pack", [](const std::filesystem::path& to) { Router::get().export_pack(to); },

@@ -37,7 +37,7 @@ def needs_gradient(tensors: Tensors) -> bool:
     return _private.in_forward_mode()
 
 
-def _with_format(step: Step, first: Tensor, second: Tensor) -> Step:
+def with_format(step: Step, first: Tensor, second: Tensor) -> Step:
     """Inductor may change the stride of an axis of size 1, so a graph can't leave this open."""
     if step.channels_last is not None:
         return step
@@ -51,7 +51,7 @@ def apply(step: Step, *tensors: Any) -> Tensor:  # noqa: ANN401
     if torch.compiler.is_compiling() or _private.is_jit_tracing():
         if _private.in_forward_mode():  # the operator would drop its tangents without a word
             raise NotImplementedError("Kiln's forward-mode gradients can't be compiled")
-        return convolution(*tensors, *_with_format(step, *tensors[:2]).flatten())
+        return convolution(*tensors, *with_format(step, *tensors[:2]).flatten())
     cast = autocast(step, tensors)
     if not needs_gradient(cast):
         return launch(convolution, step, cast)
@@ -66,13 +66,13 @@ def apply(step: Step, *tensors: Any) -> Tensor:  # noqa: ANN401
 def apply_pair(step: Step, *tensors: Any) -> Tensor:  # noqa: ANN401
     """Not differentiable."""
     if torch.compiler.is_compiling() or _private.is_jit_tracing():
-        return pair(*tensors, *_with_format(step, *tensors[:2]).flatten())
+        return pair(*tensors, *with_format(step, *tensors[:2]).flatten())
     return launch(pair, step, autocast(step, tensors))
 
 
 def _remember(ctx: Context, step: Step, tensors: Tensors, output: Tensor) -> None:
     first, second, bias = tensors[:3]
-    ctx.step = _with_format(step, first, second)
+    ctx.step = with_format(step, first, second)
     ctx.shapes = first.shape, second.shape
     ctx.wide, ctx.bias_type = second.dtype != first.dtype, None if bias is None else bias.dtype
     saved = [first, second, None if step.activation == "identity" else output]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kiln.torch._autograd import apply, apply_pair, needs_gradient
 from kiln.torch._operators import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Step, scaled
+from kiln.torch._quantized import EIGHT_BIT, Quantization, Scale, apply_quantized
 from kiln.torch._window import (
     Axes,
     Padding,
@@ -84,6 +85,14 @@ def _convolve(
     return _ACTIVATIONS[step.activation](plain)
 
 
+def _has_8_bits(x: Tensor, *quantization: object) -> bool:
+    """Or is given what only such a layer takes."""
+    for argument in quantization:
+        if argument is not None:
+            return True
+    return x.dtype in EIGHT_BIT
+
+
 def conv(
     x: Tensor,
     weight: Tensor,
@@ -95,8 +104,18 @@ def conv(
     groups: int = 1,
     residual: Tensor | None = None,
     activation: str | None = None,
+    x_scale: Scale = None,
+    weight_scale: Scale = None,
+    residual_scale: Scale = None,
+    output_scale: Scale = None,
+    output_dtype: torch.dtype | None = None,
+    amax: Tensor | None = None,
 ) -> Tensor:
-    """activation(convolution(x, weight) + bias + residual), over 1 to 3 spatial axes."""
+    """activation(convolution(x, weight) + bias + residual), over 1 to 3 spatial axes.
+
+    The arguments from `x_scale` on are for float8 and int8 inputs. Each tensor then stands for its
+    elements times its scale, and `amax` receives the largest magnitude that the output stands for.
+    """
     filter_shape = weight.shape
     step = _step(filter_shape, stride, padding, dilation, groups, activation)
     unbatched = x.dim() != len(filter_shape) and _is_unbatched(x.shape, filter_shape)
@@ -105,7 +124,11 @@ def conv(
     if residual is not None:
         shape = output_shape(x.shape, filter_shape, step.window)
         residual = residual if residual.shape == shape else residual.expand(shape)
-    y = _convolve(step, x, weight, bias, residual)
+    rest = x_scale, weight_scale, residual_scale, output_scale, output_dtype, amax
+    if _has_8_bits(x, *rest):
+        y = apply_quantized(step, x, weight, bias, residual, Quantization(*rest))
+    else:
+        y = _convolve(step, x, weight, bias, residual)
     return y.squeeze(0) if unbatched else y
 
 
@@ -119,8 +142,13 @@ def conv_transpose(
     output_padding: Axes = 0,
     dilation: Axes = 1,
     groups: int = 1,
+    x_scale: Scale = None,
+    weight_scale: Scale = None,
+    output_scale: Scale = None,
+    output_dtype: torch.dtype | None = None,
+    amax: Tensor | None = None,
 ) -> Tensor:
-    """As F.conv_transpose1d, 2d and 3d."""
+    """As F.conv_transpose1d, 2d and 3d. The arguments from `x_scale` on are as in `conv`."""
     window = make_window(weight.shape, stride, padding, dilation, groups)
     extra = per_axis(output_padding, len(window.stride), "output_padding", 0)
     unbatched = _is_unbatched(x.shape, weight.shape)
@@ -137,7 +165,12 @@ def conv_transpose(
         zeros = [0, size // window.stride[axis], *zeros]
     if max(zeros) > 0:
         x = F.pad(x, zeros)
-    y = apply(Step(INPUT_GRAD, window, shape), x, weight, bias, None)
+    step = Step(INPUT_GRAD, window, shape)
+    rest = x_scale, weight_scale, None, output_scale, output_dtype, amax
+    if _has_8_bits(x, *rest):
+        y = apply_quantized(step, x, weight, bias, None, Quantization(*rest))
+    else:
+        y = apply(step, x, weight, bias, None)
     return y.squeeze(0) if unbatched else y
 
 

@@ -43,7 +43,7 @@ class Step(NamedTuple):
         return cls(output, window, shape and tuple(shape), *rest)
 
 
-_STEP = (
+STEP_SCHEMA = (
     "str output, int[] stride, int[] low, int[] high, int[] dilation, int groups, "
     "SymInt[]? shape, str activation, bool? channels_last=None, bool wide=False"
 )
@@ -52,7 +52,7 @@ for _signature in (
     "convolution(Tensor first, Tensor second, Tensor? bias, Tensor? residual",
     "convolution_pair(Tensor x, Tensor w0, Tensor? bias0, Tensor? scale0, Tensor w1, Tensor? bias1",
 ):
-    _library.define(f"{_signature}, {_STEP}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.define(f"{_signature}, {STEP_SCHEMA}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 Route.attach(str(torch.__version__))
 
 convolution = torch.ops.kiln.convolution.default
@@ -85,7 +85,7 @@ def _new_result(step: Step, first: Tensor, second: Tensor, shape: Sequence[int])
     return torch.empty_permuted(shape, order, dtype=dtype, device=first.device)
 
 
-def _fake_convolution(first: Tensor, second: Tensor, *rest: Any) -> Tensor:  # noqa: ANN401
+def fake_convolution(first: Tensor, second: Tensor, *rest: Any) -> Tensor:  # noqa: ANN401
     step = Step.unflatten(rest[2:])
     if step.output == FORWARD:
         return _new_result(
@@ -177,7 +177,7 @@ def _vmap_pair(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Tensor,
 
 
 for _operator, _count, _fake, _vmap in (
-    (convolution, 4, _fake_convolution, _vmap_convolution),
+    (convolution, 4, fake_convolution, _vmap_convolution),
     (pair, 6, _fake_pair, _vmap_pair),
 ):
     torch.library.register_fake(_operator, _fake, lib=_library)
