@@ -231,6 +231,7 @@ def main() -> int:
     parser.add_argument("--side", choices=SIDES, help="only this one")
     parser.add_argument("--mode", choices=MODES, help="only this one")
     parser.add_argument("--options", type=json.loads, help="for Kiln's backend, as JSON")
+    parser.add_argument("--precision", choices=["fp8"], help="the backend's option of that name")
     parser.add_argument("--profile", type=Path, help="where to write each launch's time, as CSV")
     parser.add_argument("--csv", type=Path, help="where to write every measurement")
     parser.add_argument("--report", type=Path, help="where to write who ran each layer")
@@ -242,8 +243,11 @@ def main() -> int:
     names = options.names or [name for name, work in WORKLOADS.items() if work.by_default]
     sides = [options.side] if options.side else SIDES
     modes = [options.mode] if options.mode else MODES
+    backend = options.options or {}
+    if options.precision:
+        backend["precision"] = options.precision
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "settings").write_text(json.dumps([modes, options.options]))
+        Path(folder, "settings").write_text(json.dumps([modes, backend]))
         rows = race(names, sides, Path(folder), options.seconds)
         reports = [file.read_text() for file in sorted(Path(folder).glob("*.txt"))]
     if options.report:

@@ -113,6 +113,19 @@ class NormBackward(Generic[T]):
 
 
 @dataclass
+class Quantization(Generic[T]):
+    """x and the weight have 8 bits. The scales are f32, of shapes (1) and (K)."""
+
+    output: str  # its type, as torch names it: "bfloat16"
+    source_scale: T | None = None
+    filter_scale: T | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.output)
+
+
+@dataclass
 class Layer(Generic[T]):
     """Each tuple has a value for every spatial axis, or is empty for the default."""
 
@@ -134,6 +147,7 @@ class Layer(Generic[T]):
     statistics: Statistics[T] | None = None
     derivative: Derivative[T] | None = None  # with none of the three parts above
     norm_backward: NormBackward[T] | None = None
+    quantization: Quantization[T] | None = None  # with no prologue, and in no pair or gradient
     epsilon: float = 1e-5
     channels_last: bool = True  # the layout of the results, and the one that inputs are read in
     filter_gradient: bool = False  # `weight` is then the output's gradient
@@ -167,7 +181,7 @@ class Layer(Generic[T]):
 
 
 _TENSORS = {"x", "weight", "a", "b", "scale", "bias", "residual"}
-_TENSORS |= {"raw", "activated", "mean", "variance", "p", "q", "r"}
+_TENSORS |= {"raw", "activated", "mean", "variance", "p", "q", "r", "source_scale", "filter_scale"}
 _PARTS: dict[str, type] = {
     "activation": Activation,
     "prologue": Prologue,
@@ -177,6 +191,7 @@ _PARTS: dict[str, type] = {
     "statistics": Statistics,
     "derivative": Derivative,
     "norm_backward": NormBackward,
+    "quantization": Quantization,
 }
 
 
@@ -228,11 +243,12 @@ def _new_results(
     layer = Layer.from_arguments(tensors, options)
     x, shape = layer.x, shape or _shape(layer)
     order = [0, *range(2, len(shape)), 1] if layer.channels_last else list(range(len(shape)))
+    own = layer.quantization.dtype if layer.quantization else x.dtype
 
     def new(name: str) -> Tensor:
-        wide = torch.promote_types(x.dtype, torch.float32)
+        wide = torch.promote_types(own, torch.float32)
         if name in ("y", "normalized"):
-            dtype = wide if layer.wide else x.dtype
+            dtype = wide if layer.wide else own
             return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
         if name == "raw_gradient":
             like = layer.weight if layer.filter_gradient else x

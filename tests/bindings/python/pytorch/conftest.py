@@ -43,3 +43,14 @@ def forced():
 def gpu(device):
     if device != "cuda":
         pytest.skip("no GPU")
+
+
+@pytest.fixture
+def fresh_compiler(tmp_path_factory, monkeypatch):
+    from torch._inductor import config
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    torch.compiler.reset()
+    # Or else Inductor builds a program for each of the CPU's instruction sets.
+    with config.patch({"cpp.vec_isa_ok": True}), torch.backends.cudnn.flags(True, allow_tf32=False):
+        yield

@@ -94,6 +94,10 @@ def convolve(layer):
     if layer.transposed:
         for axis, (low, high) in enumerate(zip(layer.pad_low, layer.pad_high, strict=True), 2):
             total = total.narrow(axis, low, total.shape[axis] - low - high)
+    if scales := layer.quantization:
+        assert layer.x.dtype == torch.float8_e4m3fn and not layer.prologue and not layer.second
+        source = 1 if scales.source_scale is None else scales.source_scale
+        total = total * (source * along_channels(scales.filter_scale, total, 1))
     return total
 
 
@@ -124,8 +128,8 @@ def measure(statistics, y, epsilon):
 
 def run_layer(tensors, options):
     layer = Layer.from_arguments(tensors, options)
-    dtype = layer.x.dtype
-    assert layer.weight.dtype == dtype
+    dtype = layer.quantization.dtype if layer.quantization else layer.x.dtype
+    assert layer.weight.dtype == layer.x.dtype
     parts = filter(None, (layer.epilogue, layer.channel_norm, layer.statistics))
     vectors = [getattr(part, name, None) for part in parts for name in ("scale", "weight", "bias")]
     assert {each.dtype for each in vectors if each is not None} in (set(), {dtype}, {torch.float32})
@@ -156,13 +160,18 @@ class Plain(torch.fx.Interpreter):
         return result
 
 
-def rewritten(function, dynamic=False, frozen=True, refusal=lambda node: None):
+def always_gains(layer):
+    """In place of the cost model, for `fp8`."""
+    return 0 if layer.quantization else 1e9
+
+
+def rewritten(function, dynamic=False, frozen=True, refusal=lambda node: None, fp8=None):
     """The function as the rewrites leave it. After a call it has `graph` and `notes`."""
     result = SimpleNamespace()
 
     def compiler(module, _):
         traced = set(module.graph.nodes)
-        result.notes = rewrite(module.graph, refusal, frozen)
+        result.notes = rewrite(module.graph, refusal, frozen, fp8)
         module.graph.lint()
         # Inductor won't decompose what the rewrites add.
         for node in module.graph.nodes:

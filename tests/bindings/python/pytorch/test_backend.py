@@ -14,16 +14,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 needs_gpu = pytest.mark.usefixtures("gpu")
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
-    torch.compiler.reset()
-    # Or else Inductor builds a program for each of the CPU's instruction sets.
-    with config.patch({"cpp.vec_isa_ok": True}), torch.backends.cudnn.flags(True, allow_tf32=False):
-        yield
 
 
 def has_kernels_of_its_own(code):

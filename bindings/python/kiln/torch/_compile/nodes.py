@@ -51,6 +51,12 @@ def operation(node: Node) -> str:
     return node.target.overloadpacket.__name__ if known else ""
 
 
+def is_product(node: Node) -> bool:
+    """Of matrices, or ATen's convolution or attention."""
+    name = operation(node)
+    return name in ("mm", "addmm", "bmm", "baddbmm", "convolution") or "attention" in name
+
+
 def propagate(node: Node) -> None:
     """Computes the node's fake value from those of its inputs."""
     node.meta["val"] = with_fakes(node.target, *node.args, **node.kwargs)

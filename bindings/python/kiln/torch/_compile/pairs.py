@@ -24,7 +24,10 @@ def _is_plain(site: Site) -> bool:
     layer = site.layer
     parts = layer.prologue, layer.upsample, layer.second, layer.channel_norm, layer.statistics
     return (
-        not any(parts) and not layer.transposed and layer.groups == 1 and layer.padding == "zeros"
+        not any(parts)
+        and not (layer.transposed or layer.quantization)
+        and layer.groups == 1
+        and layer.padding == "zeros"
     )
 
 

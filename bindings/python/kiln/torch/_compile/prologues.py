@@ -1,5 +1,6 @@
 """Moves the pointwise steps, upsampling and padding that precede a convolution into it."""
 
+import dataclasses
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,15 +10,21 @@ from torch.fx import Node
 
 from kiln.torch._compile import borders
 from kiln.torch._compile.activations import expression, named
-from kiln.torch._compile.nodes import aten, call, converted, equal, fake, operation, shape
+from kiln.torch._compile.nodes import (
+    aten,
+    call,
+    converted,
+    equal,
+    fake,
+    is_product,
+    operation,
+    shape,
+)
 from kiln.torch._compile.site import Site
 from kiln.torch._compile.steps import Kind, Step, composed, split_linear, step_before
 from kiln.torch._compile.vectors import Vector
 from kiln.torch._compile.views import is_copy, is_view
-from kiln.torch._fused import Activation, Prologue
-
-# Inductor calls a library for these, or has their inputs written in place.
-_STORED = {"cat", "mm", "addmm", "bmm", "baddbmm", "convolution"}
+from kiln.torch._fused import Activation, Layer, Prologue
 
 
 class _Start(NamedTuple):
@@ -33,7 +40,7 @@ class _Start(NamedTuple):
         return any(step.kind is not Kind.COPY for step in self.steps)
 
 
-def _starts(site: Site) -> Iterator[_Start]:
+def _starts(site: Site, why: list[str]) -> Iterator[_Start]:
     """Nearest first."""
     layer = site.layer
     reads = layer.arguments()[0].count(layer.x)
@@ -54,7 +61,7 @@ def _starts(site: Site) -> Iterator[_Start]:
         inner = nodes - {start.source}
         shared = start.shared or any(not nodes >= each.users.keys() for each in inner)
         if shared and steps is not start.steps and steps[0].kind is not Kind.COPY:
-            site.why.append("the steps before it: their result has other readers")
+            why.append("the steps before it: their result has other readers")
             return
         start = _Start(source, steps, picks, shared or not nodes >= source.users.keys())
         yield start
@@ -71,7 +78,8 @@ def _is_stored(site: Site, start: _Start) -> bool:
         node = node.args[0]
         if len(node.users) > 1:
             return True
-    return operation(node) in _STORED or not operation(node) or "attention" in operation(node)
+    # Inductor calls a library for these, or has their inputs written in place.
+    return operation(node) == "cat" or is_product(node) or not operation(node)
 
 
 def _with_vectors(
@@ -117,36 +125,48 @@ def _prologue(site: Site, steps: Sequence[Step]) -> Prologue[Node] | None:
     return _with_vectors(site, vectors["a"], vectors["b"], activation)
 
 
-def _take(site: Site, start: _Start) -> bool:
-    layer, border = site.layer, None
+def _reading(site: Site, start: _Start, why: list[str]) -> Layer[Node] | None:
+    layer, border = dataclasses.replace(site.layer), None
     if fake(start.source).dtype != site.dtype:
-        return False
+        return None
     if start.picks:
         ends = zip(shape(layer.x)[2:], layer.pad_low, layer.pad_high, strict=True)
         border = borders.border(start.picks, start.source, [sum(each) for each in ends])
         if not border:
-            return False
+            return None
     if start.computes and not _is_stored(site, start):
-        site.why.append(
-            "the steps before it: they cost nothing in the kernel that makes their input"
-        )
-        return False
+        why.append("the steps before it: they cost nothing in the kernel that makes their input")
+        return None
     if all(step.kind in (Kind.COPY, Kind.SCALE) and not step.operands for step in start.steps):
-        layer.epilogue.alpha *= composed(start.steps).scale.factor
+        alpha = layer.epilogue.alpha * composed(start.steps).scale.factor
+        layer.epilogue = dataclasses.replace(layer.epilogue, alpha=alpha)
     elif prologue := _prologue(site, start.steps):
         layer.prologue = prologue
     else:
-        site.why.append("the steps before it: a prologue has two values for each channel")
-        return False
+        why.append("the steps before it: a prologue has two values for each channel")
+        return None
     if border:
         layer.padding, layer.pad_low, layer.pad_high = border.padding, border.low, border.high
         layer.upsample = border.upsample if max(border.upsample) > 1 else ()
     layer.x = start.source
-    site.update()
-    return True
+    return layer
+
+
+def _furthest(site: Site, starts: Sequence[_Start], why: list[str]) -> Layer[Node]:
+    found = (_reading(site, start, why) for start in reversed(starts))
+    return next(filter(None, found), site.layer)
+
+
+def with_prologue(site: Site, why: list[str]) -> Layer[Node]:
+    """The layer as it would be with all that it can take. `why` gets the reasons for the rest."""
+    return _furthest(site, list(_starts(site, why)), why)
+
+
+def with_border(site: Site) -> Layer[Node]:
+    """Likewise, with padding and upsampling but no arithmetic."""
+    return _furthest(site, [start for start in _starts(site, []) if not start.computes], [])
 
 
 def fuse_prologue(site: Site) -> None:
-    for start in reversed(list(_starts(site))):
-        if _take(site, start):
-            return
+    if (layer := with_prologue(site, site.why)) is not site.layer:
+        site.update(layer)

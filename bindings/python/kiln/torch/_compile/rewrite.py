@@ -15,10 +15,11 @@ from kiln.torch._compile.neighbours import channels_last_layers
 from kiln.torch._compile.nodes import FLOATS, aten, equal, example, fake, shape
 from kiln.torch._compile.norms import KEPT_WHOLE
 from kiln.torch._compile.pairs import fuse_pair, widen_gate
+from kiln.torch._compile.precision import Estimate, move_to_fp8
 from kiln.torch._compile.prologues import fuse_prologue
 from kiln.torch._compile.site import Note, Site, layer_name
 from kiln.torch._compile.sizes import detach_sizes
-from kiln.torch._compile.statistics import expand_group_norm, take_mean
+from kiln.torch._compile.statistics import GROUP_NORM, expand_group_norm, take_mean
 from kiln.torch._compile.views import drop_round_trips
 
 __all__ = ["KEPT_WHOLE", "Note", "rewrite"]
@@ -36,12 +37,16 @@ def _unsuited(convolution: Node) -> str | None:
 
 
 def rewrite(
-    graph: Graph, refusal: Callable[[Node], str | None], frozen: bool = False
+    graph: Graph,
+    refusal: Callable[[Node], str | None],
+    frozen: bool = False,
+    fp8: Estimate | None = None,
 ) -> list[Note]:
     """Gives a note for each convolution. Those for which `refusal` gives a reason stay as they are.
 
-    `frozen` says that whatever follows from the weights alone will be computed only once. The
-    operators' results may have new strides, which the caller must follow through the graph.
+    `frozen` says that whatever follows from the weights alone will be computed only once. With
+    `fp8`, the layers that it expects to gain move to that type. The operators' results may have new
+    strides, which the caller must follow through the graph.
     """
     graph.eliminate_dead_code()
     convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
@@ -68,7 +73,8 @@ def rewrite(
                 each_node(node)
     for site in sites:
         widen_gate(site, frozen)
-        fuse_prologue(site)
+        if not (fp8 and move_to_fp8(site, fp8, frozen)):
+            fuse_prologue(site)
     for site in sites:
         normalise_in_place(site)
         fuse_pair(site)
@@ -76,4 +82,6 @@ def rewrite(
     graph.eliminate_dead_code()
     for site in sites:
         site.node.meta.pop("kiln_site")
+    for node in graph.nodes:
+        node.meta.pop(GROUP_NORM, None)
     return [site.note() for site in sites] + refused

@@ -67,6 +67,7 @@ class Site:
         self.name = layer_name(convolution)
         self._padding = padding
         self.why: list[str] = []
+        self.precision = ""  # what report() says of it, if it isn't the model's
         self._results: dict[str, Node] = {}
         self._tensors: list[Node] = []
 
@@ -89,7 +90,9 @@ class Site:
 
     @property
     def dtype(self) -> torch.dtype:
-        return fake(self.layer.x).dtype
+        """That of its result."""
+        layer = self.layer
+        return layer.quantization.dtype if layer.quantization else fake(layer.x).dtype
 
     @property
     def in_channels(self) -> int:
@@ -139,7 +142,8 @@ class Site:
             for name in ("scale", "weight", "bias")
             if (node := getattr(part, name, None))
         ]
-        if any(fake(node).dtype != fake(layer.x).dtype for _, _, node in fields):
+        dtype = layer.quantization.dtype if layer.quantization else fake(layer.x).dtype
+        if any(fake(node).dtype != dtype for _, _, node in fields):
             for part, name, node in fields:
                 setattr(part, name, converted(node, torch.float32))
 
@@ -149,6 +153,8 @@ class Site:
     def _parts(self) -> Iterator[str]:
         layer = self.layer
         epilogue = layer.second.epilogue if layer.second else layer.epilogue
+        if self.precision:
+            yield self.precision
         if layer.second:
             yield "the layer before"
         else:

@@ -28,6 +28,8 @@ from kiln.torch._compile.vectors import ZERO, Affine, Vector, weight_and_bias
 from kiln.torch._compile.views import origin, uncopied
 from kiln.torch._fused import Statistics
 
+GROUP_NORM = "kiln_group_norm"  # while a graph is rewritten, the norm that a node's sum stands for
+
 
 class Moments(NamedTuple):
     """Each is (N, C), in f32."""
@@ -112,6 +114,7 @@ def expand_group_norm(node: Node) -> None:
     sizes = [-1, int(shape(x)[1])] + [1] * (fake(x).dim() - 2)
     a, b = (call(aten.reshape.default, each.value(), sizes) for each in _coefficients(norm))
     y = call(aten.add.Tensor, call(aten.mul.Tensor, converted(x, torch.float32), a), b)
+    y.meta[GROUP_NORM] = norm
     replace(norm.result, converted(y, fake(norm.result).dtype))
 
 

@@ -16,9 +16,10 @@ import kiln
 from kiln._kiln import Route
 from kiln.torch._compile import inductor
 from kiln.torch._compile.layouts import channels_last_strides
-from kiln.torch._fused import Layer
+from kiln.torch._fused import Layer, fused_convolution
 
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+_NAMES = _TYPES | {torch.float8_e4m3fn: "e4m3"}
 
 Layout = tuple[str, tuple[int, ...], tuple[int, ...]]  # a type's name, a shape and strides
 # The inputs, the results, the options and the device's index, as in bindings/pytorch/kernels.h.
@@ -26,7 +27,7 @@ PlannedCall = tuple[tuple[Layout, ...], tuple[Layout, ...], str, int]
 
 
 def layout(dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Layout:
-    return _TYPES[dtype], tuple(map(inductor.hint, shape)), tuple(map(inductor.hint, strides))
+    return _NAMES[dtype], tuple(map(inductor.hint, shape)), tuple(map(inductor.hint, strides))
 
 
 def device_index(device: torch.device) -> int:
@@ -45,6 +46,26 @@ def _doubt(call: PlannedCall, _tf32: str) -> str:
         return Route.doubt_about(call)
     except kiln.Error as error:
         return str(error).partition("\n")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _estimate(call: PlannedCall, _tf32: str) -> float:
+    try:
+        return Route.estimate_us(call)
+    except kiln.Error:
+        return math.inf
+
+
+def estimate_us(layer: Layer[fx.Node]) -> float:
+    """The cost model's time, which is infinite if the library refuses the layer."""
+    nodes, options = layer.arguments()
+    results = inductor.with_fakes(fused_convolution, nodes, options)
+    inputs, outputs = (
+        tuple(_packed(tensor, layer.channels_last and tensor.dim() > 2) for tensor in tensors)
+        for tensors in ([node.meta["val"] for node in nodes], results)
+    )
+    call = inputs, outputs, options, device_index(results[0].device)
+    return _estimate(call, torch.backends.cudnn.conv.fp32_precision)
 
 
 def plain_layer(x: fx.Node, weight: fx.Node, window: Sequence[Any]) -> Layer[fx.Node] | None:
