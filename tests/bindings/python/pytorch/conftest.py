@@ -5,6 +5,8 @@ import importlib.util
 
 import pytest
 
+pytest.register_assert_rewrite("rewrites")
+
 if importlib.util.find_spec("torch") is None:
     collect_ignore_glob = ["test_*.py"]
 else:

@@ -95,7 +95,7 @@ def convolve(layer):
         for axis, (low, high) in enumerate(zip(layer.pad_low, layer.pad_high, strict=True), 2):
             total = total.narrow(axis, low, total.shape[axis] - low - high)
     if scales := layer.quantization:
-        assert layer.x.dtype == torch.float8_e4m3fn and not layer.prologue and not layer.second
+        assert not layer.prologue and not layer.second
         source = 1 if scales.source_scale is None else scales.source_scale
         total = total * (source * along_channels(scales.filter_scale, total, 1))
     return total

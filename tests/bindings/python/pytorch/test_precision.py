@@ -4,6 +4,7 @@ import math
 import re
 
 import pytest
+import rewrites
 import torch
 import torch.nn.functional as F
 from plain import always_gains, rewritten
@@ -12,7 +13,7 @@ from torch import nn
 from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 
-from kiln.torch._compile import trust
+from kiln.torch._compile import precision, trust
 from kiln.torch._compile.nodes import operation
 
 C = 32
@@ -142,6 +143,16 @@ def test_a_layer_that_would_not_gain_is_left_as_it_was():
     assert choice(asked.notes[1]) == "the cost model expects 102 us, against 100"
     assert [*map(operation, asked.graph.nodes)] == [*map(operation, unasked.graph.nodes)]
     assert "fp8" not in str(unasked.notes)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_scales_and_bounds_alone_change_nothing(seed, monkeypatch):
+    """Without the rounding, a wrong scale or a clipped value can't hide."""
+    monkeypatch.setattr(precision, "_E4M3", torch.float32)
+    monkeypatch.setattr(precision, "reason_to_keep", lambda site: None)
+    arguments = rewrites.inputs(rewrites.C, rewrites.C, batch=1 + seed % 2)
+    taken = rewrites.fused(rewrites.random_program(seed), arguments, left=None, fp8=always_gains)
+    assert all(each.startswith("fp8") for each in taken)
 
 
 def test_an_unknown_precision_is_refused():
