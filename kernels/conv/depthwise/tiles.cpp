@@ -48,8 +48,8 @@ Grid grid_of(const Request& request, const Schedule& schedule) {
 }
 
 MomentSlots slots_of(const Request& request, const Schedule& schedule) {
-  return {request, schedule.tiling.count(request.shape),
-          request.statistics ? grid_of(request, schedule).slices : 0};
+  return box_slots(request, schedule.tiling.count(request.shape),
+                   request.statistics ? grid_of(request, schedule).slices : 0);
 }
 
 // A short kernel gains less by an even spread than by leaving room for the next to start.
@@ -174,7 +174,7 @@ Cost Schedule::estimate(const Request& request, const Work& tile, const Work& on
                                (memory + alone) * dram_rate});
 }
 
-Steps Schedule::steps(const Request& request, const KernelTemplate& kernel) const {
+std::optional<Steps> Schedule::steps(const Request& request, const KernelTemplate& kernel) const {
   const Grid grid = grid_of(request, *this);
   const auto step = [&](const Request& own, const device::Params& params) {
     const i64 ctas = grid.blocks * params.slices;
@@ -184,8 +184,8 @@ Steps Schedule::steps(const Request& request, const KernelTemplate& kernel) cons
   };
   if (request.is_fprop()) {
     return slots_of(request, *this)
-        .finish(step(request,
-                     {.extents = request.shape.extents, .slices = static_cast<int>(grid.slices)}));
+        .finish({step(
+            request, {.extents = request.shape.extents, .slices = static_cast<int>(grid.slices)})});
   }
   const SplitK slices(request, grid.slices);
   return slices.finish(step(slices.request(), slices.params()));

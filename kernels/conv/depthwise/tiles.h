@@ -31,7 +31,8 @@ struct Schedule {
   [[nodiscard]] std::size_t workspace(const Request& request) const;
   // Given the work of each tile, and what a CTA does once.
   [[nodiscard]] Cost estimate(const Request& request, const Work& tile, const Work& once) const;
-  [[nodiscard]] Steps steps(const Request& request, const KernelTemplate& kernel) const;
+  [[nodiscard]] std::optional<Steps> steps(const Request& request,
+                                           const KernelTemplate& kernel) const;
 };
 
 }  // namespace kiln::conv::depthwise

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <numeric>
 
 #include "conv/launch/occupancy.h"
 #include "conv/launch/tensor_maps.h"
@@ -119,6 +120,14 @@ void add_clusters(std::vector<Tiling>& tilings, Tiling tiling, const Request& re
     tilings.push_back(tiling);
     tilings.back().split = split;
   }
+}
+
+// Tiles of a row that are this many columns apart go to the same consumer of the same CTA.
+i64 period_of(const Tiling& tiling, const TileCounts& tiles, const DeviceInfo& device) {
+  if (tiling.split > 1) return tiles.columns;
+  const int stride = capacity(tiling, device) / tiling.cluster() * (tiling.pingpong ? 2 : 1);
+  const int period = stride / std::gcd(stride, tiles.paired(tiling.multicast).rows);
+  return i64{period} * (tiling.multicast == Multicast::kRows ? 2 : 1);
 }
 
 // Small launches wait for their filter longer than for anything else, and can fetch it while the
@@ -267,6 +276,13 @@ bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_byte
     make_room_for_z(tiling, stage_bytes, free_bytes(tiling.piece));
   tiling.feed_bytes = other_bytes + tiling.stages * stage_bytes;
   return tiling.shared_bytes() <= budget;
+}
+
+MomentSlots slots_of(const Request& request, const Tiling& tiling, const TileCounts& tiles) {
+  if (!request.sums_pixels()) return {request, 0};
+  const i64 sets = request.sums_each_image() ? request.shape.extents.batch : 1;
+  return {request, std::min(tiles.columns / sets, period_of(tiling, tiles, request.device)) *
+                       tiles.layers * tiling.split};
 }
 
 std::string name_of(const Tiling& tiling) {

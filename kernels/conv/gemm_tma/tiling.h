@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "conv/launch/algorithm.h"
+#include "conv/launch/moment_slots.h"
 #include "device/core/sm90_tiling.h"
 
 // The host's half of device/pipeline/sm90_tma_gemm.cuh: which tilings exist, what fits, and the
@@ -40,6 +40,13 @@ i64 rounds(const Tiling& tiling, const TileCounts& tiles, const DeviceInfo& devi
 // beside `other_bytes` of the feed's. False if that is too few to keep the loads ahead.
 bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_bytes,
          i64 steps_per_cta);
+
+// The host's half of device::hopper::Slot.
+MomentSlots slots_of(const Request& request, const Tiling& tiling, const TileCounts& tiles);
+// Where the last convolution's device::Params lie among a step's.
+inline std::size_t last_params(const Request& request) {
+  return request.second ? sizeof(device::hopper::Params) : 0;
+}
 
 // "128x192/pingpong/share_rows" and the like.
 std::string name_of(const Tiling& tiling);

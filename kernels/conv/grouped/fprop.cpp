@@ -52,8 +52,8 @@ device::Box source_box(const Config& config, const Shape& shape) {
 }
 
 MomentSlots slots_of(const Config& config, const Request& request) {
-  return {request, Cover(request.shape, config.cta.tile).count,
-          ctas_per_slab(request, config.cta, config.slabs(request.shape))};
+  return box_slots(request, Cover(request.shape, config.cta.tile).count,
+                   ctas_per_slab(request, config.cta, config.slabs(request.shape)));
 }
 
 Footprint footprint_of(const Config& config, const Request& request) {
@@ -77,10 +77,9 @@ std::optional<Steps> build(Config config, const Request& request) {
   const KernelTemplate kernel{"narrow_fprop", "conv/grouped/fprop.cuh", initialiser(config)};
   const i64 ctas = i64{slabs} * ctas_per_slab(request, config.cta, slabs);
   const MomentSlots slots = slots_of(config, request);
-  if (!slots.fits()) return std::nullopt;
-  return slots.finish(make_step(
+  return slots.finish({make_step(
       kernel, request, geometry_of(request, config.cta, footprint_of(config, request), ctas),
-      device::Params{.extents = request.shape.extents}));
+      device::Params{.extents = request.shape.extents})});
 }
 
 // What a warp's stores cost for each tile.

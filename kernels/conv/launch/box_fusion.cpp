@@ -1,7 +1,6 @@
 #include "conv/launch/box_fusion.h"
 
 #include "conv/cost/instructions.h"
-#include "conv/launch/statistics.h"
 
 namespace kiln::conv {
 namespace {
@@ -47,24 +46,10 @@ FusionWork moments_work(const Request& request, const device::MomentsTable& tabl
           8 * entries};
 }
 
-MomentSlots::MomentSlots(const Request& request, const device::Index& count, i64 stride)
-    : request_(request) {
-  if (!request.statistics) return;
-  slots_ =
-      device::Series(count, request.statistics->config.per_image, static_cast<device::u32>(stride))
-          .slots();
-}
-
-std::size_t MomentSlots::workspace() const {
-  return slots_ == 0 ? 0 : workspace_for(moments_bytes(request_, slots_));
-}
-
-Cost MomentSlots::cost() const { return slots_ == 0 ? Cost() : merge_cost(request_, slots_); }
-
-Steps MomentSlots::finish(Step first) const {
-  if (slots_ == 0) return {std::move(first)};
-  bind_moments(first, request_, slots_);
-  return {std::move(first), merge_step(request_, slots_)};
+MomentSlots box_slots(const Request& request, const device::Index& count, i64 stride) {
+  if (!request.statistics) return {request, 0};
+  const bool per_image = request.statistics->config.per_image;
+  return {request, device::Series(count, per_image, static_cast<device::u32>(stride)).slots()};
 }
 
 }  // namespace kiln::conv

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "conv/cost/model.h"
-#include "conv/launch/step.h"
+#include "conv/launch/moment_slots.h"
 #include "device/store/box_moments.h"
 
 // The host's half of device/load/box_prologue.cuh and device/store/box_moments.cuh.
@@ -23,21 +22,7 @@ FusionWork prologue_work(const Request& request, const device::Box& box, int thr
 int prologue_registers(const Request& request, const device::Box& box);
 FusionWork moments_work(const Request& request, const device::MomentsTable& table, i64 outputs);
 
-// The slots of a kernel whose CTAs take every `stride`th of `count` tiles, and their merge. With no
-// statistics, it adds nothing.
-class MomentSlots {
- public:
-  MomentSlots(const Request& request, const device::Index& count, i64 stride);
-
-  [[nodiscard]] std::size_t workspace() const;
-  [[nodiscard]] bool fits() const { return workspace() <= request_.workspace_limit; }
-  [[nodiscard]] Cost cost() const;
-  // That kernel's step, and the merge.
-  [[nodiscard]] Steps finish(Step first) const;
-
- private:
-  const Request& request_;
-  i64 slots_ = 0;
-};
+// Of a kernel whose CTAs take every `stride`th of `count` tiles.
+MomentSlots box_slots(const Request& request, const device::Index& count, i64 stride);
 
 }  // namespace kiln::conv

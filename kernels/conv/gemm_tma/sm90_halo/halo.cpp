@@ -4,7 +4,6 @@
 
 #include "conv/cost/finalists.h"
 #include "conv/gemm_tma/cost.h"
-#include "conv/gemm_tma/moment_slots.h"
 #include "conv/gemm_tma/sm90_halo/config.h"
 #include "conv/launch/tensor_maps.h"
 
@@ -153,7 +152,7 @@ double mean_depth_taps(const device::Shape& shape) {
 std::optional<Steps> build(Config config, const Request& original) {
   if (!fit(config, original)) return std::nullopt;
   const auto tiles = count_tiles(original.shape, config);
-  const hopper::MomentSlots slots(original, config.tiling, tiles);
+  const MomentSlots slots = hopper::slots_of(original, config.tiling, tiles);
   Steps steps;
   const FilterRoute filter(original);
   const Request request = filter.prepare(slots.rest(), steps);
@@ -165,7 +164,7 @@ std::optional<Steps> build(Config config, const Request& original) {
   steps.push_back(
       hopper::make_step({"halo", "conv/gemm_tma/sm90_halo/kernel.cuh", initialiser(config)},
                         request, config.tiling, tiles, maps, {.extents = request.shape.extents}));
-  return slots.finish(std::move(steps));
+  return slots.finish(std::move(steps), hopper::last_params(request));
 }
 
 std::vector<Variant> variants(const Request& request) {
@@ -203,7 +202,7 @@ std::vector<Variant> variants(const Request& request) {
   const FilterRoute filter(request);
   std::vector<Variant> all;
   for (const auto& [cost, config] : finalists.take()) {
-    hopper::MomentSlots(request, config.tiling, count_tiles(shape, config))
+    hopper::slots_of(request, config.tiling, count_tiles(shape, config))
         .offer({fmt::format("{}/patch{}x{}", hopper::name_of(config.tiling), config.height,
                             config.width),
                 cost + filter.cost, filter.workspace, std::bind_front(build, config)},

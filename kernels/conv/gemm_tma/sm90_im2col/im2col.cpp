@@ -2,7 +2,6 @@
 
 #include "conv/cost/finalists.h"
 #include "conv/gemm_tma/cost.h"
-#include "conv/gemm_tma/moment_slots.h"
 #include "conv/gemm_tma/sm90_im2col/config.h"
 #include "conv/launch/tensor_maps.h"
 #include "conv/problem/layout.h"
@@ -50,7 +49,7 @@ bool fit(Config& config, const Request& request) {
 std::optional<Steps> build(Config config, const Request& original) {
   if (!fit(config, original)) return std::nullopt;
   const auto tiles = count_tiles(original.shape, config);
-  const hopper::MomentSlots slots(original, config.tiling, tiles);
+  const MomentSlots slots = hopper::slots_of(original, config.tiling, tiles);
   Steps steps;
   const FilterRoute filter(original);
   const Request request = filter.prepare(slots.rest(), steps);
@@ -68,7 +67,7 @@ std::optional<Steps> build(Config config, const Request& original) {
   steps.push_back(
       hopper::make_step({"im2col", "conv/gemm_tma/sm90_im2col/kernel.cuh", initialiser(config)},
                         request, tiling, tiles, maps, {.extents = shape.extents}));
-  return slots.finish(std::move(steps));
+  return slots.finish(std::move(steps), hopper::last_params(request));
 }
 
 std::vector<Variant> variants(const Request& request) {
@@ -104,7 +103,7 @@ std::vector<Variant> variants(const Request& request) {
   const FilterRoute filter(request);
   std::vector<Variant> all;
   for (const auto& [cost, config] : finalists.take()) {
-    hopper::MomentSlots(request, config.tiling, count_tiles(shape, config))
+    hopper::slots_of(request, config.tiling, count_tiles(shape, config))
         .offer({hopper::name_of(config.tiling), cost + filter.cost, filter.workspace,
                 std::bind_front(build, config)},
                all);
