@@ -78,7 +78,7 @@ bool may_take(const conv::Algorithm& algorithm, const conv::Problem& problem) {
 
 bool must_be_reached(const conv::Algorithm& algorithm, const Demand& demand) {
   if (demand.quantized) return algorithm.takes_8_bit;
-  return &algorithm != &conv::kBiasSum &&
+  return &algorithm != &conv::kBiasSum && &algorithm != &conv::kWidened.algorithm &&
          (algorithm.fuses.prologue || serves_only_parts(algorithm.name));
 }
 

@@ -300,8 +300,8 @@ std::optional<DeviceInfo> suite_device() {
 
 bool serves_only_parts(std::string_view algorithm) {
   const std::array rewrites = {
-      &conv::kUpsampled,      &conv::kSourcePass,     &conv::kGathered,        &conv::kNormPass,
-      &conv::kStatisticsPass, &conv::kDerivativePass, &conv::kNormBackwardPass};
+      &conv::kUpsampled,      &conv::kSourcePass,     &conv::kGathered,         &conv::kNormPass,
+      &conv::kStatisticsPass, &conv::kDerivativePass, &conv::kNormBackwardPass, &conv::kWidened};
   return std::ranges::any_of(
       rewrites, [&](const conv::Rewrite* rewrite) { return rewrite->algorithm.name == algorithm; });
 }

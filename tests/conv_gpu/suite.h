@@ -40,7 +40,7 @@ void run_suite(std::vector<Case> cases, Coverage coverage = Coverage::kEveryAlgo
 
 // The GPU that run_suite() will use, without starting the driver in this process.
 std::optional<DeviceInfo> suite_device();
-// Whether it is one of the rewrites that take no plain convolution.
+// Whether it is one of the rewrites that take no plain convolution of 16 bits or more.
 bool serves_only_parts(std::string_view algorithm);
 bool accepts(std::string_view algorithm, const Case& test, const DeviceInfo& device);
 

@@ -8,6 +8,7 @@
 #include "conv/cost/model.h"
 #include "conv/launch/occupancy.h"
 #include "conv/launch/split_k.h"
+#include "conv/problem/refusals.h"
 
 namespace kiln::conv::depthwise {
 namespace {
@@ -74,8 +75,9 @@ std::string refusal(const Request& request) {
   const Shape& shape = request.shape;
   if (shape.pass == device::Pass::kBackwardBias) return "doesn't serve the bias gradient";
   if (shape.c != 1) return fmt::format("needs one input channel in each group, not {}", shape.c);
-  if (request.element().accumulator != DataType::kF32)
+  if (request.real_type() != DataType::kF32)
     return fmt::format("accumulates in f32, so doesn't take {}", to_string(request.type));
+  if (std::string why = f32_sums_refusal(request); !why.empty()) return why;
   if (shape.extents.batch == 0) return "the batch is empty";
   constexpr i64 kMostStep = 1 << 10;
   for (int axis = 0; axis < device::kAxes; ++axis) {

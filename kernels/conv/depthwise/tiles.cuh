@@ -37,7 +37,7 @@ class Tiles {
   static constexpr int kSourceBytes = kConfig.source.bytes(sizeof(In));
   static constexpr u32 kBlocks = ceil_div(+Layer::kShape.groups, kTiling.size[kChannel]);
   static constexpr u32 kOwnSections = kFprop ? 1 : kTiling.sections(Layer::kShape).product();
-  static_assert(Layer::kShape.c == 1 && kSame<Accumulator<In>, float>);
+  static_assert(Layer::kShape.c == 1 && kSame<RealOf<In>, float>);
   static_assert(kTiling.threads % 32 == 0 && (kTiling.stages == 1 || kTiling.stages == 2));
 
  public:

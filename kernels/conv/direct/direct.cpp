@@ -82,6 +82,7 @@ extern const Algorithm kDirect{.name = "direct",
                                .serves = Serves::kBoth,
                                .takes_any_strides = true,
                                .takes_8_bit = true,
+                               .quantizes = true,
                                .fuses = {.prologue = true, .resampling = true},
                                .refusal = refusal,
                                .variants = variants};

@@ -58,6 +58,7 @@ class Loader {
   // More terms than registers can spare are read from a table in shared memory.
   static constexpr bool kUsesTable = kOuterTerms > 8;
   static constexpr bool kAsync = kVector * sizeof(In) >= 4;  // cp.async moves no less
+  using Held = Bits<kVector * sizeof(In)>;
   static constexpr bool kIsSource = kIsA == Matrices::kSourceIsA;
   static_assert(kThreads % kPerLine == 0);
 
@@ -91,17 +92,17 @@ class Loader {
       if constexpr (kAsync) {
         copy_async<kVector * sizeof(In)>(target(stage, pass), from, valid);
       } else {
-        held_[pass].bits = valid ? from->bits : 0;
+        held_[pass] = valid ? *reinterpret_cast<const Held*>(from) : 0;
       }
     }
   }
 
-  // Single 16-bit elements wait in registers meanwhile.
+  // Vectors of one or two bytes wait in registers meanwhile.
   KILN_INLINE void finish(int stage) const {
     if constexpr (!kAsync) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (!idle()) *target(stage, pass) = held_[pass];
+        if (!idle()) *reinterpret_cast<Held*>(target(stage, pass)) = held_[pass];
       }
     }
   }
@@ -136,7 +137,7 @@ class Loader {
   const Matrices& matrices_;
   const Shape& shape_;
   Term outer_[kUsesTable ? 1 : kOuterTerms];
-  In held_[kAsync ? 1 : kPasses];
+  Held held_[kAsync ? 1 : kPasses];
 };
 
 }  // namespace kiln::device::tiled

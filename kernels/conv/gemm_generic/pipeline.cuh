@@ -16,7 +16,7 @@ namespace kiln::device::tiled {
 template <class Layer, class Math>
 class GemmTile {
   using In = typename Layer::In;
-  using Real = Accumulator<In>;
+  using Sum = Accumulator<In>;
   using Matrices = Choose<Layer::kShape.pass == Pass::kBackwardFilter, WgradMatrices<Layer>,
                           FpropMatrices<Layer>>;
   static constexpr Config kConfig = Layer::kConfig;
@@ -79,11 +79,11 @@ class GemmTile {
   }
 
   KILN_INLINE void store(const Math& math) const {
-    math.for_each([](int row, int column, Real sum) { *result(row, column) = sum; });
+    math.for_each([](int row, int column, Sum sum) { *result(row, column) = sum; });
     if constexpr (kConfig.split > 1) {
       constexpr int kPitch = kConfig.result_pitch() / 4;
       const Range lines = own_part({0, kLines});
-      sum_over_cluster<kConfig.split, kThreads>(reinterpret_cast<Vector<Real, 4>*>(result(0, 0)),
+      sum_over_cluster<kConfig.split, kThreads>(reinterpret_cast<Vector<Sum, 4>*>(result(0, 0)),
                                                 {lines.begin * kPitch, lines.end * kPitch});
     } else {
       __syncthreads();
@@ -95,7 +95,7 @@ class GemmTile {
   KILN_INLINE void hand_over(const Math& math) const {
     using Middle = SharedTile<typename Layer::Last, true>;
     const Epilogue<Layer> epilogue(params_);
-    math.for_each([&](int row, int column, Real sum) {
+    math.for_each([&](int row, int column, Sum sum) {
       if (first_column() + column >= shape_.k) return;
       const u32 channel = place_.at[2] * shape_.k + first_column() + column;
       Middle(channel / kConfig.depth)
@@ -108,9 +108,9 @@ class GemmTile {
   static KILN_INLINE Range own_part(const Range& all) {
     return all.part(blockIdx.x % kConfig.split, kConfig.split);
   }
-  static KILN_INLINE Real* result(int row, int column) {
+  static KILN_INLINE Sum* result(int row, int column) {
     constexpr int kPitch = kConfig.result_pitch();
-    return reinterpret_cast<Real*>(shared_memory()) +
+    return reinterpret_cast<Sum*>(shared_memory()) +
            (kConfig.store_along_rows ? column * kPitch + row : row * kPitch + column);
   }
   KILN_INLINE int first_row() const { return place_.at[1] * kConfig.rows; }
@@ -141,10 +141,11 @@ class GemmTile {
                                                     : matrices_.dest_row(first_row() + line));
       if (!location.valid) continue;
       if constexpr (kAlongRows) terms[0] = epilogue.terms(matrices_.channel(first_column() + line));
-      auto values = *reinterpret_cast<const Vector<Real, kVector>*>(
+      const auto sums = *reinterpret_cast<const Vector<Sum, kVector>*>(
           kAlongRows ? result(along, line) : result(line, along));
+      Vector<typename Epilogue<Layer>::Real, kVector> values;
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) values[i] = terms[i](values[i]);
+      for (int i = 0; i < kVector; ++i) values[i] = terms[i](sums[i]);
       epilogue.finish(values, location);
     }
   }

@@ -23,7 +23,9 @@ using device::tiled::Access;
 using device::tiled::Config;
 
 constexpr int kMaxStages = 4;
-// A thread's loads are unrolled, and those of single 16-bit elements pass through registers.
+// A thread that took more sums at a time would meet others in the banks.
+constexpr int kMostStored = 8;
+// A thread's loads are unrolled, and those of one or two bytes pass through registers.
 constexpr int kMaxLoadsPerThread = 32;
 
 // Whether a window is one pixel, the one under its output.
@@ -130,10 +132,10 @@ std::optional<Config> configure(const Request& request, const Math& math, const 
       .store_along_rows = is_fprop && pixels_are_closer(request, request.shape.dest_strides()),
       .wide = request.any_strides || needs_wide_offsets(request),
       .element_bytes = request.element_bytes()};
-  config.store_vector = config.store_along_rows ? 1 : output_vector(request);
+  config.store_vector = config.store_along_rows ? 1 : std::min(output_vector(request), kMostStored);
   config.flat_dest = has_flat_dest(request);
   for (Access* access : {&config.a, &config.b}) {
-    access->swizzled = math.uses_ldmatrix && (access->along_depth || request.element().transposes);
+    access->swizzled = math.uses_ldmatrix && (access->along_depth || request.element_bytes() <= 2);
   }
   if (!divides_among_threads(config)) return std::nullopt;
   // Each load of an element holds an address, which leaves no room beside the largest accumulators.

@@ -22,13 +22,14 @@ void choose_vectors(Config& config, const Request& request) {
   config.source = access_to(request, !shape.transposed(), cta.packed);
 
   const int channels = shape.dest_channels() * std::gcd(cta.packed, shape.groups);
-  const int along_out = channel_vector(request, shape.dest_strides(), channels, request.type);
-  const int along_z = channel_vector(request, shape.extents.z_strides, channels, request.type);
+  const DataType out = request.out.view.type;
+  const int along_out = channel_vector(request, shape.dest_strides(), channels, out);
+  const int along_z = channel_vector(request, shape.extents.z_strides, channels, out);
   config.cta.store_vector = std::gcd(2 * config.fragments, std::min(along_out, along_z));
   const bool stages = config.staging == Staging::kRows
                           ? shape.dest_strides().channel != 1
                           : along_out * config.element_bytes == kVectorBytes;
-  if (!stages) config.staging = Staging::kNone;
+  if (!stages || size_of(out) != size_of(request.type)) config.staging = Staging::kNone;
   config.staged_vector = kVectorBytes / config.element_bytes;
   if (config.staging == Staging::kRows)
     config.staged_vector = tensor_row_vector(request, shape.transposed(), config.staged_vector);

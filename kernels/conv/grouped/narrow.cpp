@@ -28,7 +28,7 @@ std::string window_refusal(const device::Shape& shape) {
 std::string refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (std::string why = sm80_gemm_refusal(request); !why.empty()) return why;
-  if (request.is_fprop() && request.out.view.type != request.type)
+  if (request.is_fprop() && request.out.view.type != request.type && !request.is_widened())
     return "needs an output of the inputs' type";
   if (std::min(shape.c, shape.k) > kMostChannels ||
       std::max(shape.c, shape.k) > kMostWideChannels) {
@@ -54,6 +54,7 @@ std::vector<Variant> variants(const Request& request) {
 
 extern const Algorithm kNarrow{.name = "narrow",
                                .uses_tensor_cores = true,
+                               .quantizes = true,
                                .fuses = {.prologue = true, .statistics = true},
                                .refusal = refusal,
                                .variants = variants};

@@ -45,7 +45,8 @@ struct Algorithm {
   bool uses_tensor_cores = false;
   bool takes_any_strides = false;  // see Request::any_strides
   bool takes_8_bit = false;
-  bool promotes = false;  // see Request::promotes
+  bool quantizes = false;  // see Request::is_widened()
+  bool promotes = false;   // see Request::promotes
   Fuses fuses;
   // Why it can't serve the request, or nothing.
   std::string (*refusal)(const Request&) = nullptr;

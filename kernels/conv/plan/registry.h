@@ -11,8 +11,8 @@ namespace kiln::conv {
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
     kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kMatvec,
     kDirect;
-extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kUnfused,
-    kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass, kDerivativePass,
+extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kWidened,
+    kUnfused, kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass, kDerivativePass,
     kNormBackwardPass;
 
 inline constexpr std::array kKernelAlgorithms = {
@@ -20,9 +20,9 @@ inline constexpr std::array kKernelAlgorithms = {
     &kTurned,    &kPointwiseWgrad, &kMma,     &kSplitMma, &kFma,    &kWindow,      &kFft,
     &kDepthwise, &kBanded,         &kBiasSum, &kMatvec,   &kDirect};
 inline constexpr std::array kRewrites = {
-    &kMatmul,   &kPatch,    &kSwapped,        &kToNhwc,         &kFolded,
-    &kUnrolled, &kSplit,    &kUnfused,        &kUpsampled,      &kSourcePass,
-    &kGathered, &kNormPass, &kStatisticsPass, &kDerivativePass, &kNormBackwardPass};
+    &kMatmul,   &kPatch,          &kSwapped,        &kToNhwc,          &kFolded,     &kUnrolled,
+    &kSplit,    &kWidened,        &kUnfused,        &kUpsampled,       &kSourcePass, &kGathered,
+    &kNormPass, &kStatisticsPass, &kDerivativePass, &kNormBackwardPass};
 
 // To the caller, both are algorithms.
 inline constexpr auto kAlgorithms = [] {

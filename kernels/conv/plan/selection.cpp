@@ -109,6 +109,7 @@ std::string collect(const Algorithm& algorithm, const Request& request,
   }
   if (request.any_strides && !algorithm.takes_any_strides) return "depends on the strides";
   if (request.is_8_bit() && !algorithm.takes_8_bit) return "takes no 8-bit inputs";
+  if (request.is_widened() && !algorithm.quantizes) return "applies no 8-bit problem's scales";
   if (request.promotes && !algorithm.promotes && algorithm.uses_tensor_cores)
     return "leaves whole sums to the tensor cores";
   if (std::string why = parts_refusal(algorithm.fuses, request); !why.empty()) return why;

@@ -20,9 +20,19 @@ std::string sm90_refusal(const Request& request) {
 }
 
 std::string tensor_type_refusal(const Request& request) {
+  const Arch& arch = request.device.arch;
+  if (request.element().filter == DataType::kE4M3 && 10 * arch.major + arch.minor < 89)
+    return fmt::format("needs sm_89 or later for {}, not {}", to_string(request.type), arch.name());
   if (request.element().mma == device::Mma::kNative || request.tf32) return {};
   return fmt::format("needs f16, bf16, or f32 with TF32 allowed, not strict {}",
                      to_string(request.type));
+}
+
+std::string f32_sums_refusal(const Request& request) {
+  constexpr i64 kMostTerms = 1 << 10;  // each of up to 2^14
+  const i64 terms = request.shape.taps() * request.shape.source_channels();
+  if (request.type != DataType::kI8 || terms <= kMostTerms) return {};
+  return fmt::format("sums in f32, which holds {} terms of i8 exactly, not {}", kMostTerms, terms);
 }
 
 std::string fusion_refusal(const Request& request) {

@@ -12,6 +12,8 @@ std::string sm80_refusal(const Request& request);
 std::string sm90_refusal(const Request& request);
 // The tensor cores can't take the request's type.
 std::string tensor_type_refusal(const Request& request);
+// Sums in f32 might round, where those of i8 must be exact.
+std::string f32_sums_refusal(const Request& request);
 // One kernel can't run both convolutions of a pair. Empty for a single convolution.
 std::string fusion_refusal(const Request& request);
 // The pass isn't an implicit GEMM that 32-bit coordinates can index.

@@ -107,6 +107,10 @@ struct Request {
   [[nodiscard]] const Element& element() const { return element_of(type); }
   [[nodiscard]] int element_bytes() const { return static_cast<int>(size_of(type)); }
   [[nodiscard]] bool is_8_bit() const { return size_of(type) == 1; }
+  // Whether it has an 8-bit problem's scales and output, but inputs of another type.
+  [[nodiscard]] bool is_widened() const {
+    return !is_8_bit() && (epilogue.divides || out.view.type == DataType::kI32);
+  }
   // The type of the epilogue's arithmetic, and of the prologue's and the statistics' vectors.
   [[nodiscard]] DataType real_type() const {
     return type == DataType::kF64 ? DataType::kF64 : DataType::kF32;

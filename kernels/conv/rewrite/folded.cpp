@@ -14,6 +14,8 @@
 //              taps at stride 256 becomes one of 4 taps, on 256 times the channels.
 //   unrolled   takes a whole window, which leaves a matrix product. In the data gradient, an
 //              overlap-add follows it.
+//
+// No kernel gathers single bytes, so an 8-bit stem takes one of these at any stride.
 namespace kiln::conv {
 namespace {
 
@@ -21,12 +23,32 @@ using device::kAxes, device::Shape;
 
 bool can_fold(const device::Axis& a) { return a.dilation == 1 && a.filter > a.stride; }
 
+bool is_8_bit_stem(const Request& request) {
+  const Shape& shape = request.shape;
+  return request.is_8_bit() && !shape.transposed() && shape.c < kFewChannels && shape.taps() > 1;
+}
+
+// Whether a row of the folded filter becomes a single tap.
+bool joins_rows(const Request& request) {
+  constexpr int kMostTaps = 1 << 10;
+  const device::Axis& across = request.shape.axes[0];
+  return is_8_bit_stem(request) && can_fold(across) && across.filter <= kMostTaps;
+}
+
+// The pixels under a row of taps lie end to end in the copy, so they can be the channels of one
+// pixel, which overlaps its neighbours. Both copies fill their pixels up with zeros.
+void join_rows(Shape& shape) {
+  shape.c = round_up(shape.c, kVectorBytes) * std::exchange(shape.axes[0].filter, 1);
+  shape.extents.x[0] = shape.extents.y[0];
+}
+
 // At stride 2 the kernels do well enough alone, unless a data gradient has too few channels to fill
 // an MMA.
 std::string stride_refusal(const Request& request) {
   const Shape& shape = request.shape;
   if (std::string why = packing_refusal(request); !why.empty()) return why;
   if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
+  if (is_8_bit_stem(request)) return {};
   const int stride = std::ranges::max(shape.axes, {}, &device::Axis::stride).stride;
   if (stride > 2 || (stride == 2 && shape.transposed() && shape.c < kFewChannels)) return {};
   return "needs a stride over 2, or of 2 in the data gradient of a few channels";
@@ -35,7 +57,7 @@ std::string stride_refusal(const Request& request) {
 std::string folding_refusal(const Request& request) {
   if (std::string why = stride_refusal(request); !why.empty()) return why;
   const auto folds = [](const device::Axis& a) { return a.stride > 1 && can_fold(a); };
-  return std::ranges::any_of(request.shape.axes, folds)
+  return joins_rows(request) || std::ranges::any_of(request.shape.axes, folds)
              ? ""
              : "needs a filter that is longer than its stride, and has no dilation";
 }
@@ -86,11 +108,12 @@ Restatement fold(const Request& request) {
                      .shape = original};
   Shape& shape = result.shape;
   Arrangement x = Arrangement::of(original.extents.x), w, y = Arrangement::of(original.extents.y);
+  const bool joins = !kUnrolls && joins_rows(request);
   bool adds_taps = false;
   for (int axis = 0; axis < kAxes; ++axis) {
     const device::Axis& a = original.axes[axis];
     w.cuts.at(axis).windows = a.filter;
-    if (!kUnrolls && a.stride == 1) continue;
+    if (!kUnrolls && a.stride == 1 && !(joins && axis == 0)) continue;
     const int taken = !kUnrolls && can_fold(a) ? a.stride : a.filter;
     const int taps = ceil_div(a.filter, taken);
     const int windows = static_cast<int>(original.extents.y[axis]) + taps - 1;
@@ -101,14 +124,16 @@ Restatement fold(const Request& request) {
     shape.c *= taken;
     adds_taps |= a.filter % taken != 0;
   }
+  if (joins) join_rows(shape);
   w.flip = std::exchange(shape.flip, false);
   x.taps_first = w.taps_first = original.extents.x_strides.channel != 1 || original.c == 1;
   // wgmma can't transpose TF32, so each input has the reduction's axis along its rows.
   if (shape.transposed()) w.along = Along::kOuter;
   if (!request.is_fprop() && request.tf32) x.along = y.along = Along::kPixels;
 
-  // The zeros that fill the filter up meet pixels outside an output's window.
-  result.repairs = adds_taps && request.is_fprop();
+  // The zeros that fill the filter up meet pixels outside an output's window, which in i8
+  // can't be NaNs.
+  result.repairs = adds_taps && request.is_fprop() && request.type != DataType::kI8;
   result.x = x;
   if (kUnrolls && x.taps_first && is_matrix(request)) {
     shape.w_strides.channel = 1;

@@ -75,8 +75,10 @@ std::vector<Request> as_pointwise(const Request& original) {
 
 }  // namespace
 
-extern const Rewrite kMatmul{
-    .algorithm = {.name = "matmul", .uses_tensor_cores = true, .refusal = refusal},
-    .parts = as_pointwise};
+extern const Rewrite kMatmul{.algorithm = {.name = "matmul",
+                                           .uses_tensor_cores = true,
+                                           .takes_8_bit = true,
+                                           .refusal = refusal},
+                             .parts = as_pointwise};
 
 }  // namespace kiln::conv

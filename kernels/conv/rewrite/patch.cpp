@@ -98,8 +98,10 @@ std::vector<Request> as_rows(const Request& original) {
 
 }  // namespace
 
-extern const Rewrite kPatch{
-    .algorithm = {.name = "patch", .uses_tensor_cores = true, .refusal = refusal},
-    .parts = as_rows};
+extern const Rewrite kPatch{.algorithm = {.name = "patch",
+                                          .uses_tensor_cores = true,
+                                          .takes_8_bit = true,
+                                          .refusal = refusal},
+                            .parts = as_rows};
 
 }  // namespace kiln::conv

@@ -54,7 +54,9 @@ Restatement as_nhwc(const Request& request) {
 
 std::string refusal(const Request& request) {
   const Shape& shape = request.shape;
-  if (std::string why = sm90_refusal(request); !why.empty()) return why;
+  // mma loads single bytes so slowly that it too gains by the copies.
+  const auto arch_refusal = request.is_8_bit() ? sm80_refusal : sm90_refusal;
+  if (std::string why = arch_refusal(request); !why.empty()) return why;
   if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
   if (std::string why = packing_refusal(request); !why.empty()) return why;
   if (!request.is_fprop() && !request.element().transposes)

@@ -36,6 +36,10 @@ KILN_INLINE Vector<float, kCount> widened(const Bits<kCount * sizeof(T)>& bits) 
   for (int i = 0; i < kCount; ++i) {
     if constexpr (kSame<T, float>) {
       values[i] = __uint_as_float(bits[i]);
+    } else if constexpr (sizeof(T) == 1 && kCount < 4) {
+      values[i] = widen_byte_of<T>(bits, i);
+    } else if constexpr (sizeof(T) == 1) {
+      values[i] = widen_byte_of<T>(bits[i / 4], i % 4);
     } else if constexpr (kCount == 1) {
       values[i] = widen(T{bits});
     } else {

@@ -64,7 +64,7 @@ KILN_INLINE void load_vectors(To* to, const From* tensor, const Frame& frame, In
                          from + frame.distance(corner, spaced), frame.contains(corner + spaced));
     }
   } else {
-    using Unit = Choose<kBytes == 2, unsigned short, u32>;
+    using Unit = Choose<(kBytes < 4), Bits<kBytes>, u32>;
     using Units = Vector<Unit, kBytes / sizeof(Unit)>;
     constexpr int kBatch = smaller(+Share::kSteps, kBatchRegisters / ceil_div(kBytes, 4));
 #pragma unroll
@@ -86,6 +86,9 @@ KILN_INLINE void load_vectors(To* to, const From* tensor, const Frame& frame, In
           From element;
           if constexpr (kSame<From, float>) {
             element = __uint_as_float(batch[i][e]);
+          } else if constexpr (sizeof(From) == 1) {
+            const unsigned char byte = batch[i][e / 4] >> e % 4 * 8;
+            memcpy(&element, &byte, 1);
           } else {
             static_assert(sizeof(From) == 2);
             element.bits = batch[i][e / 2] >> e % 2 * 16;

@@ -2,7 +2,8 @@
 
 #include "device/core/numeric.cuh"
 
-// A warp's MMAs on the tensor cores of sm_80 and later: f16, bf16, and f32 as TF32.
+// A warp's MMAs on the tensor cores of sm_80 and later: f16, bf16, i8, and f32 as TF32. The fp8
+// types need sm_89.
 namespace kiln::device {
 
 // Rounding ties to even needs sm_90, where it takes one instruction and rounding them away three.
@@ -32,18 +33,22 @@ KILN_INLINE Vector<u32, 4> to_operand(Vector<u32, 4> fragment) {
 //   a[i]    row g + 8 * (i % 2), in the depth's 16-byte half i / 2
 //   b0, b1  column g, in each half
 //
-// and d[i] is row g + 8 * (i / 2), column 2q + i % 2.
+// and d[i] is row g + 8 * (i / 2), column 2q + i % 2. T is a's type, and b has its filter's.
 template <class T>
-KILN_INLINE void mma_sync(float (&d)[4], const Vector<u32, 4>& a, u32 b0, u32 b1) {
+KILN_INLINE void mma_sync(Accumulator<T> (&d)[4], const Vector<u32, 4>& a, u32 b0, u32 b1) {
   static_assert(kHasMma<T>);
+#define KILN_MMA_AS(name, sum)                                                               \
+  asm("mma.sync.aligned.m16n8" name " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 #define KILN_MMA(id, type, accumulator, filter, mma, depth, ptx, ...) \
-  if constexpr (kSame<T, type>)                                       \
-    asm("mma.sync.aligned.m16n8" depth ".row.col.f32." ptx "." ptx    \
-        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"  \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])              \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  if constexpr (kSame<T, type>) KILN_MMA_AS(depth ".row.col.f32." ptx "." ptx ".f32", "+f");
   KILN_MMA_ELEMENTS(KILN_MMA, )
+  if constexpr (kSame<T, E4M3>) KILN_MMA_AS("k32.row.col.f32.e4m3.e4m3.f32", "+f");
+  if constexpr (kSame<T, E5M2>) KILN_MMA_AS("k32.row.col.f32.e5m2.e4m3.f32", "+f");
+  if constexpr (kSame<T, Int8>) KILN_MMA_AS("k32.row.col.s32.s8.s8.s32", "+r");
 #undef KILN_MMA
+#undef KILN_MMA_AS
 }
 
 }  // namespace kiln::device

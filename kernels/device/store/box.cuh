@@ -20,7 +20,7 @@ class BoxStore {
 
  public:
   KILN_INLINE BoxStore(const Params& params, const Shape& shape, Bundles bundles = {})
-      : epilogue_(params),
+      : epilogue_(with_scales(params)),
         frame_(tiled_frame(shape, bundles)),
         z_frame_{frame_.size, shape.extents.z_strides, bundles} {}
 
@@ -36,18 +36,23 @@ class BoxStore {
   template <int kVector, int kCount, class Where, class Write>
   KILN_INLINE void finish(Vector<float, kVector> (&values)[kCount], const Index& place,
                           Where target, Write write) const {
-    if (epilogue_.reads_z()) {
+    if constexpr (kSame<Out, int>) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        Vector<int, kVector> sums;
+#pragma unroll
+        for (int e = 0; e < kVector; ++e) sums[e] = values[i][e];
+        write(i, narrowed<Out>(sums));
+      }
+    } else {
       const Out* z = epilogue_.z() + z_frame_.start(place);
-      epilogue_.add_z(values, [&](int i) {
+      const auto z_of = [&](int i) {
         const auto [distance, valid] = target(i);
         return typename Epilogue<Layer>::Z{valid, z + z_frame_.distance(distance)};
+      };
+      epilogue_.finish(values, z_of, [&](int i, const Vector<float, kVector>& results) {
+        write(i, narrowed<Out>(results));
       });
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-#pragma unroll
-      for (int e = 0; e < kVector; ++e) values[i][e] = epilogue_.activate(values[i][e]);
-      write(i, narrowed<Out>(values[i]));
     }
   }
 
@@ -98,6 +103,13 @@ class BoxStore {
   }
 
  private:
+  // A kernel makes its store first of all, and the epilogue reads these at once.
+  static KILN_INLINE const Params& with_scales(const Params& params) {
+    if constexpr (Layer::kEpilogue.residual_scale || Layer::kEpilogue.output_scale)
+      follow_previous_kernel();
+    return params;
+  }
+
   // Reads the thread's vectors of a box a few at a time, and calls use(batch, place, target).
   template <Box kBox, int kThreads, class T, class Read, class Use>
   KILN_INLINE void for_each_batch(const T* from, const Index& corner, Read read, Use use) const {

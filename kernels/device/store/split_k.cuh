@@ -31,7 +31,13 @@ __global__ void __launch_bounds__(Layer::kConfig.width* Layer::kConfig.height)
 
   if constexpr (sizeof(In) == 1) {
     static_assert(Layer::kEpilogue.raw && kVector == 1, "an 8-bit filter is only ever copied");
-    if (exists) static_cast<In*>(params.out)[place()] = *from;
+    using Out = typename Layer::Out;
+    if (!exists) return;
+    if constexpr (kSame<In, Out>) {
+      static_cast<Out*>(params.out)[place()] = *from;
+    } else {
+      static_cast<Out*>(params.out)[place()] = narrow<Out>(widen(*from));
+    }
   } else {
     Vector<Accumulator<In>, kVector> acc{};
 #pragma unroll 8

@@ -232,6 +232,7 @@ std::vector<Variant> variants(const Request& request) {
 
 extern const Algorithm kBanded{.name = "banded",
                                .uses_tensor_cores = true,
+                               .quantizes = true,
                                .fuses = {.prologue = true},
                                .refusal = refusal,
                                .variants = variants};

@@ -224,6 +224,7 @@ std::vector<Variant> variants(const Request& request) {
 }  // namespace
 
 extern const Algorithm kDepthwise{.name = "depthwise",
+                                  .takes_8_bit = true,
                                   .fuses = {.prologue = true, .statistics = true},
                                   .refusal = depthwise::refusal,
                                   .variants = variants};

@@ -269,7 +269,7 @@ RunCost run_cost(const Request& request, const Config& config) {
       config.by_row ? Meetings{looped, looped} : count_meetings(request, config, 1);
   const int vector = config.read_vector(across.advance(columns));
   const int taps = config.unrolled_taps(shape), outputs = columns * rows * channels;
-  const int widenings = request.type != request.element().accumulator ? 1 : 0;
+  const int widenings = request.is_8_bit() ? 2 : request.type != DataType::kF32 ? 1 : 0;
 
   RunCost cost{.fmas = wide.pairs * high.pairs * channels,
                .reads = high.sources * std::min(wide.sources, across.span(columns) / vector + 2)};

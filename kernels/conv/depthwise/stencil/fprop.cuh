@@ -54,7 +54,7 @@ class Fprop {
   static KILN_INLINE float* results() { return filter() + kFilterBytes / 4; }
 
   KILN_INLINE void load_filter(const Index& first_tap) const {
-    load_box<kConfig.filter, kThreads>(filter(), static_cast<const In*>(params_.w),
+    load_box<kConfig.filter, kThreads>(filter(), static_cast<const FilterOf<In>*>(params_.w),
                                        filter_frame(shape_),
                                        first_tap.with(kChannel, Tiles::first_group() * shape_.k));
     commit_copies();

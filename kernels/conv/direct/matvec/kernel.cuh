@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(
   const Point<int> pixel = y_pixel<int>(shape, blockIdx.y);
   const int output = blockIdx.x * kConfig.outputs + threadIdx.x / kConfig.lanes;
   const int first = threadIdx.y * kConfig.lanes + threadIdx.x % kConfig.lanes;
-  const In* w = static_cast<const In*>(params.w) + smaller(output, kOutputs - 1) * kOutputStride;
+  const auto* w =
+      static_cast<const FilterOf<In>*>(params.w) + smaller(output, kOutputs - 1) * kOutputStride;
   const In* source = static_cast<const In*>(shape.transposed() ? params.y : params.x) +
                      pixel.offset(shape.source_strides());
   follow_previous_kernel();
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(
     const int term = first + i * kSharers;
     const int existing = smaller(term, kTerms - 1);  // a branch would keep the loads apart
     const auto product =
-        widen(w[existing * kTermStride]) * widen(source[existing * kSource.channel]);
+        factor(w[existing * kTermStride]) * factor(source[existing * kSource.channel]);
     sum[0] += term < kTerms ? product : 0;
   }
   sum[0] = sum_over_lanes<kConfig.lanes>(sum[0]);

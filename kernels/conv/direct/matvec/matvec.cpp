@@ -64,6 +64,7 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-extern const Algorithm kMatvec{.name = "matvec", .refusal = refusal, .variants = variants};
+extern const Algorithm kMatvec{
+    .name = "matvec", .takes_8_bit = true, .refusal = refusal, .variants = variants};
 
 }  // namespace kiln::conv

@@ -28,7 +28,10 @@ std::vector<Variant> variants(const Request& request) {
 
 }  // namespace
 
-extern const Algorithm kFma{
-    .name = "fma", .takes_any_strides = true, .refusal = gemm_refusal, .variants = variants};
+extern const Algorithm kFma{.name = "fma",
+                            .takes_any_strides = true,
+                            .quantizes = true,
+                            .refusal = gemm_refusal,
+                            .variants = variants};
 
 }  // namespace kiln::conv

@@ -2,7 +2,7 @@
 
 #include "conv/gemm_generic/sm80_mma/warp_tile.cuh"
 
-// The tiled implicit GEMM on the tensor cores of sm_80 and later: f16, bf16, and f32 as TF32.
+// The tiled implicit GEMM on the tensor cores of sm_80 and later, in any type that they take.
 namespace kiln::device::mma {
 
 using namespace tiled;

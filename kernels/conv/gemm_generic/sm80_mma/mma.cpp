@@ -27,7 +27,7 @@ std::vector<Variant> variants(const Request& request) {
   const KernelKind kind = has_short_runs && !is_pointwise(shape) ? KernelKind::kGenericGemmShortRuns
                                                                  : KernelKind::kGenericGemm;
   return tiled::variants(request, {"mma", "conv/gemm_generic/sm80_mma/kernel.cuh", kTiles, true,
-                                   request.tf32 ? rate / 2 : rate, kind});
+                                   rate * 2 / request.element_bytes(), kind});
 }
 
 // A stage has accumulators of its own, so a warp's tile is at most half as large.
@@ -60,6 +60,8 @@ extern const Algorithm kMma{.name = "mma",
                             .serves = Serves::kBoth,
                             .uses_tensor_cores = true,
                             .takes_any_strides = true,
+                            .takes_8_bit = true,
+                            .quantizes = true,
                             .refusal = sm80_gemm_refusal,
                             .variants = variants};
 extern const Algorithm kSplitMma{.name = "split_mma",

@@ -52,8 +52,8 @@ class Packer {
     }
 
     Out* to = static_cast<Out*>(copy) + row * packing.pitch + column;
-    if constexpr (kSame<In, Out>) {
-      *reinterpret_cast<Vector<Out, kVector>*>(to) = values;
+    if constexpr (sizeof(In) == sizeof(Out)) {
+      *reinterpret_cast<Vector<In, kVector>*>(to) = values;
     } else {
       store_parts(to, values);
     }

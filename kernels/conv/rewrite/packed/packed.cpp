@@ -60,8 +60,9 @@ int count_lanes(i64 across, bool along_rows, int few) {
 int pack_lanes(const Packing& packing, int vector, int element_bytes) {
   const bool along_rows = distance(packing, packing.innermost(0, packing.row_axes)) <=
                           distance(packing, packing.innermost(packing.row_axes, kCopyAxes));
-  // With a lane for each byte of an element, those down the rows read a whole sector.
-  return count_lanes(packing.width / vector, along_rows, element_bytes);
+  // With a lane for each byte of an element, those down the rows read a whole sector. It takes
+  // two to write one.
+  return count_lanes(packing.width / vector, along_rows, std::max(element_bytes, 2));
 }
 
 double bytes_of(const Operand& operand) {
@@ -110,7 +111,11 @@ void Packed::add_copy(Tensor tensor, const Arrangement& arrangement) {
   const int channel_axis = arrange(packing, arrangement);
 
   const bool is_input = tensor != output_, splits = is_input && restatement_.splits;
-  const DataType type = !is_input ? request_.real_type() : splits ? DataType::kBF16 : request_.type;
+  const Element& element = request_.element();
+  const DataType type = !is_input        ? element.accumulator
+                        : splits         ? DataType::kBF16
+                        : tensor == kOfW ? element.filter
+                                         : element.type;
   // Split-K takes a filter gradient to be dense.
   const int vector =
       tensor == kOfW && !is_input ? 1 : kVectorBytes / static_cast<int>(size_of(type));

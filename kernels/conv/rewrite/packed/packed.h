@@ -81,6 +81,7 @@ constexpr Rewrite packed_rewrite(std::string_view name, bool repairs) {
   return {
       .algorithm = {.name = name,
                     .uses_tensor_cores = true,
+                    .takes_8_bit = true,
                     .fuses = {.prologue = true},
                     .refusal = refusal},
       .parts = parts,

@@ -70,16 +70,18 @@ class Unpacker {
       return Location{point_.offset(out) + channel * out.channel,
                       point_.offset(z) + channel * z.channel, true};
     };
+    using Value = typename Epilogue<Layer>::Real;
+    Vector<Value, kOwn> values{};
 #pragma unroll
     for (int j = 0; j < kOwn; ++j) {
-      if (has(j)) sums[j] = epilogue.terms(channel_ + j)(sums[j]);
+      if (has(j)) values[j] = epilogue.terms(channel_ + j)(sums[j]);
     }
     if constexpr (kConfig.stores_vectors) {
-      epilogue.finish(sums, location_of(channel_));
+      epilogue.finish(values, location_of(channel_));
     } else {
 #pragma unroll
       for (int j = 0; j < kOwn; ++j) {
-        if (has(j)) epilogue.finish(Vector<Real, 1>{sums[j]}, location_of(channel_ + j));
+        if (has(j)) epilogue.finish(Vector<Value, 1>{values[j]}, location_of(channel_ + j));
       }
     }
   }

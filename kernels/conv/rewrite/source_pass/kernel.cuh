@@ -5,7 +5,7 @@
 #include "device/load/prologue.cuh"
 #include "device/pipeline/elementwise.cuh"
 
-// Copies x through its prologue, upsampling and padding.
+// Copies x through its prologue, upsampling and padding, or to a wider type.
 namespace kiln::device::source_pass {
 
 using Config = elementwise::Mapping;
@@ -14,9 +14,10 @@ template <class Layer>
 __global__ void __launch_bounds__(Layer::kConfig.threads())
     kernel(const __grid_constant__ Params params) {
   using T = typename Layer::In;
+  using Out = typename Layer::Out;
   constexpr int kVector = Layer::kConfig.vector, kOwn = Layer::kConfig.own_channels();
   // The compiler would take a vector of bytes apart, and put it together again.
-  using Elements = Choose<sizeof(T) == 1, Bits<kVector>, Vector<T, kVector>>;
+  using Elements = Choose<sizeof(Out) == 1, Bits<kVector>, Vector<T, kVector>>;
   const Shape shape = resolve<Layer>(params.extents);
   const elementwise::Share<Layer> share(params, shape);
   follow_previous_kernel();
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(Layer::kConfig.threads())
                                               share.offset(point, shape.extents.x_strides));
   };
   const auto target = [&](int pixel) {
-    return static_cast<T*>(params.out) +
+    return static_cast<Out*>(params.out) +
            share.offset(share.point(shape, pixel), shape.extents.y_strides);
   };
   if constexpr (kHasPrologue<Layer>) {
@@ -42,6 +43,13 @@ __global__ void __launch_bounds__(Layer::kConfig.threads())
       Vector<Accumulator<T>, kVector> values;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) values[i] = transforms[i % kOwn](widen(elements[i]));
+      store_narrowed(target(pixel), values);
+    });
+  } else if constexpr (!kSame<T, Out>) {
+    share.for_each(load, [&](int pixel, const Elements& elements) {
+      Vector<float, kVector> values;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) values[i] = widen(elements[i]);
       store_narrowed(target(pixel), values);
     });
   } else {
