@@ -222,6 +222,18 @@ TEST_F(ConvQuantized, SumsOfI8AreExactPastF32) {
   run_suite(cases);
 }
 
+// An 8-bit tensor may start at any address, and a scale at any multiple of 4.
+TEST_F(ConvQuantized, AnyOperandMayBeMisaligned) {
+  const Problem problem =
+      quantized(layer("2, 32, 48, 5x7, 3, 1, 1, fwd_bias_residual"), kI8, kI8, kAllScales);
+  for (const conv::OperandInfo& operand : conv::operands_of(problem)) {
+    add({.call = {problem},
+         .placement = {.misalignment = {{operand.id, size_of(operand.tensor.type)}}},
+         .exact = true});
+  }
+  run_suite(cases, Coverage::kOneAlgorithm);
+}
+
 TEST_F(ConvQuantized, EachPairOfTypesAtFullSize) {
   const std::vector<Problem> problems = layers(
       "3, 128, 192, 29x31, 3, 1, 1, fwd_bias_residual\n"

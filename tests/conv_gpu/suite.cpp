@@ -268,13 +268,13 @@ class Runner {
   DeviceBuffer memory_;
 };
 
-void print_tally(const Tally& tally, std::size_t problems) {
+void print_tally(const Tally& tally, std::size_t run, std::size_t problems) {
   fmt::print("{:<20}{:<8}{:>8}{:>8}\n", "algorithm", "pass", "passed", "failed");
   for (const auto& [key, count] : tally) {
     fmt::print("{:<20}{:<8}{:>8}{:>8}{}\n", key.first, to_string(key.second), count.passed,
                count.failed, count.lost >= kMostLosses ? "  given up after faults or hangs" : "");
   }
-  fmt::print("{} problems\n", problems);
+  fmt::print("{} of {} problems\n", run, problems);
 }
 
 }  // namespace
@@ -382,7 +382,7 @@ void run_suite(std::vector<Case> cases, Coverage coverage) {
   });
   if (no_gpu) GTEST_SKIP() << "no GPU";
   if (seen.empty()) GTEST_SKIP() << "the KILN_TEST_ variables leave no case";
-  print_tally(tally, seen.size());
+  print_tally(tally, seen.size(), cases.size());
   int failed = 0;
   for (const auto& [key, count] : tally) failed += count.failed;
   EXPECT_EQ(failed, 0);

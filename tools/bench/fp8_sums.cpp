@@ -1,11 +1,10 @@
 // What the Hopper kernels' fp8 sums lose beside f64 sums of the same e4m3 values, as the norm of
 // the errors over that of the results, in 4,096 outputs of f32. It prints a CSV table.
 //
-// `unsplit` is the fastest candidate that leaves each sum to one block, as in a large layer.
+// `unsplit` is Kiln's kernel where it leaves each sum to one block, as in a large layer.
 // `promoted` is the same, made to add short runs of the sum in f32.
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <span>
 
 #include "conv/plan/executable.h"
@@ -46,13 +45,11 @@ HostData data_for(const conv::Problem& problem, const Signs& signs) {
 
 conv::Executable unsplit(KernelManager& manager, const conv::Problem& problem,
                          std::string_view algorithm, bool promotes) {
-  conv::Request request = conv::make_request(problem, manager.device());
+  // A plan for any size never splits a sum.
+  conv::Request request = conv::make_request(problem, manager.device(), {.runtime_shapes = true});
   request.promotes = promotes;
-  for (const conv::Choice& choice : conv::rank_choices(request, algorithm)) {
-    if (choice.name().find("split") == std::string::npos)
-      return {manager, choice.name(), choice.build(request).value()};
-  }
-  throw Error(ErrorCode::kUnsupported, fmt::format("each candidate of {} splits", algorithm));
+  const conv::Choice choice = conv::rank_choices(request, algorithm).front();
+  return {manager, choice.name(), choice.build(request).value()};
 }
 
 double error_of(const conv::Executable& executable, const HostData& data) {
