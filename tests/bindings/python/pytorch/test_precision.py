@@ -13,7 +13,7 @@ from torch import nn
 from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 
-from kiln.torch._compile import precision, trust
+from kiln.torch._compile import bounds, precision, trust
 from kiln.torch._compile.nodes import operation
 
 C = 32
@@ -62,6 +62,8 @@ BEFORE = {
     "modulated": (BOUNDED, lambda x, g, b: F.group_norm(x, 1) * each(b.expand(2, C)) - 5 * each(g)),
     "layer's norm": (BOUNDED, lambda x, g, b: F.silu(F.normalize(copied(x), dim=1) * each(g))),
     "lone norm": (BOUNDED, lambda x, g, b: F.layer_norm(x.movedim(1, 3), [C]).movedim(3, 1)),
+    "two norms": (BOUNDED, lambda x, g, b: torch.cat([F.group_norm(x, 4, s) for s in (g, b)], 3)),
+    "a norm and more": (MEASURED, lambda x, g, b: torch.cat([x.relu(), F.group_norm(x, 4)], 3)),
     "activation": (MEASURED, lambda x, g, b: copied(x).relu()),
     "steep function": (MEASURED, lambda x, g, b: F.group_norm(x, 4) ** 3),
 }
@@ -110,6 +112,14 @@ def test_a_bound_follows_a_symbolic_size():
         torch._dynamo.mark_dynamic(x, (2, 3))
         assert error(result.call(x, w, g, b), function(x, w, g, b)) < 2 * ROUNDING
     assert choice(result.notes[1]) == BOUNDED
+
+
+def test_a_norm_of_very_many_values_is_measured(monkeypatch):
+    monkeypatch.setattr(bounds, "_MOST_VALUES", 4 * 4 * C // 4)
+    for size, kind in ((4, BOUNDED), (5, MEASURED)):
+        result = rewritten(sandwich(BEFORE["group norm"][1]), fp8=always_gains)
+        result.call(image(4, size), *weights())
+        assert choice(result.notes[1]) == kind
 
 
 def network(x, w):

@@ -4,6 +4,7 @@ None of n values is over sqrt(n) times their root mean square, whatever they are
 thousand times the largest, which costs a floating-point type only some of its range.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -13,13 +14,25 @@ from torch.fx import Node
 
 from kiln.torch._compile.activations import named
 from kiln.torch._compile.inductor import is_erased
-from kiln.torch._compile.nodes import aten, call, call_after, converted, fake, operation, shape
+from kiln.torch._compile.nodes import (
+    aten,
+    call,
+    call_after,
+    converted,
+    example,
+    fake,
+    operation,
+    shape,
+)
 from kiln.torch._compile.norms import GroupNorm, normalisation
 from kiln.torch._compile.statistics import GROUP_NORM
 from kiln.torch._compile.steps import Kind, step_before
 from kiln.torch._compile.vectors import Affine, Vector, weight_and_bias
 from kiln.torch._compile.views import is_copy, is_view, uncopied
 from kiln.torch._fused import Activation, Layer
+
+# With more, the bound is so loose that typical values are subnormal in e4m3.
+_MOST_VALUES = 2**23
 
 
 def where_finite(tensor: Node, values: Node, otherwise: float) -> Node:
@@ -53,9 +66,13 @@ def _after_activation(bound: Vector | None, activation: Activation | None) -> Ve
     return None
 
 
-def _root_of_count(tensor: Node, axes: Sequence[int]) -> Vector:
+def _of_norm(tensor: Node, axes: Sequence[int], gain: float, channels: int = 1) -> Vector | None:
+    """Over these axes, and as many channels."""
     sizes = {axis: shape(tensor)[axis] for axis in axes}
-    known = math.sqrt(math.prod(size for size in sizes.values() if isinstance(size, int)))
+    if (example(channels * math.prod(sizes.values())) or math.inf) > _MOST_VALUES:
+        return None
+    fixed = channels * math.prod(size for size in sizes.values() if isinstance(size, int))
+    known = abs(gain) * math.sqrt(fixed)
     symbolic = [axis for axis, size in sizes.items() if not isinstance(size, int)]
     if not symbolic:
         return Vector(known)
@@ -71,9 +88,8 @@ def _of_group_norm(result: Node, norm: GroupNorm) -> Vector | None:
     if any(each and is_erased(each) for each in (weight, bias)):
         return None
     width = int(shape(result)[1]) // norm.groups
-    bound = _root_of_count(result, range(2, fake(result).dim()))
-    bound = bound.times(Vector(math.sqrt(width) * abs(norm.gain)))
-    return _after_affine(bound, weight_and_bias(weight, bias))
+    bound = _of_norm(result, range(2, fake(result).dim()), norm.gain, width)
+    return bound and _after_affine(bound, weight_and_bias(weight, bias))
 
 
 def _of_channel_norm(result: Node) -> Vector | None:
@@ -90,13 +106,16 @@ def _of_channel_norm(result: Node) -> Vector | None:
 
 
 def bound_of(node: Node, dtype: torch.dtype) -> Vector | None:
-    """No finite element is larger, but for rounding. Its node, if it has one, has one value."""
+    """No finite element is larger, but for rounding. Its node, if any, has one value."""
     if norm := node.meta.get(GROUP_NORM):
         return _of_group_norm(node, norm)
     if spread := normalisation(node):
-        return _root_of_count(node, sorted(spread.axes)).times(Vector(abs(spread.gain)))
+        return _of_norm(node, sorted(spread.axes), spread.gain)
     if is_copy(node) or is_view(node) or operation(node) == "slice":
         return bound_of(node.args[0], dtype)
+    if operation(node) == "cat":
+        parts = [bound for part in node.args[0] if (bound := bound_of(part, dtype))]
+        return functools.reduce(Vector.plus, parts) if len(parts) == len(node.args[0]) else None
     step = step_before(node, dtype) if fake(node).dim() > 2 else None
     if not step:
         return _of_channel_norm(node)
