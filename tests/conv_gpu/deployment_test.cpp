@@ -50,16 +50,17 @@ Problem altered(Problem problem, const Dims& size, const View& view, bool of_out
   const bool of_x = of_output == (problem.pass == Pass::kBackwardData);
   problem.x = (of_x ? view : kViews[0]).make(problem.x.type, x, layout);
   problem.y = (of_x ? kViews[0] : view)
-                  .make(problem.x.type, output_shape(x, problem.w.shape, problem.window), layout);
+                  .make(problem.y.type, output_shape(x, problem.w.shape, problem.window), layout);
   return validated(problem);
 }
 
 TEST(ConvDeployment, APackServesEverySizeAndViewOfItsLayers) {
   KILN_REQUIRE_GPU();
   const std::vector<tools::Workload> rows = tools::parse_table(
-      "name,  n, c,  k,  input, filter, pad, dtype, layout,         passes\n"
-      "point, 4, 16, 24, 12x12, 1,      0,   f16,   channels_last,  fwd_bias_relu+wgrad\n"
-      "plane, 4, 16, 16, 12x12, 3,      1,   f32,   channels_first, dgrad\n",
+      "name,  n, c,  k,  input, filter, pad, dtype, layout,         passes, output_dtype\n"
+      "point, 4, 16, 24, 12x12, 1,      0,   f16,   channels_last,  fwd_bias_relu+wgrad,\n"
+      "plane, 4, 16, 16, 12x12, 3,      1,   f32,   channels_first, dgrad,\n"
+      "bytes, 4, 32, 16, 12x12, 3,      1,   i8,    channels_last,  fwd, i8\n",
       "layers");
   const std::filesystem::path pack =
       std::filesystem::temp_directory_path() / ("kiln-layers-" + std::to_string(getpid()));

@@ -58,6 +58,13 @@ def test_group_norms_of_what_no_single_layer_makes():
     ]
 
 
+def test_a_norm_with_a_negative_epsilon_stays():
+    def function(x, w, g, b):
+        return F.group_norm(conv(x, w), 2, g, b, -1e-3)
+
+    assert not any(fused(function, left=None))
+
+
 def test_a_norm_whose_weights_come_from_the_layer_makes_no_cycle():
     def function(x, w, g, b):
         y = conv(x, w)
