@@ -91,10 +91,10 @@ double scattered_bytes(const Request& request) {
 }
 
 // Sharing an fprop's pixels saves far more than the half that it should.
-double l2_bytes(const Request& request, Multicast multicast, const Work& work) {
-  const double columns_left = request.is_fprop() ? 0.1 : 0.5;
-  return work.row_bytes * (multicast == Multicast::kRows ? 0.5 : 1) +
-         work.column_bytes * (multicast == Multicast::kColumns ? columns_left : 1);
+double l2_bytes(const Request& request, const Tiling& tiling, const Work& work) {
+  const double columns_left = request.is_fprop() && !tiling.pixel_rows ? 0.1 : 0.5;
+  return work.row_bytes * (tiling.multicast == Multicast::kRows ? 0.5 : 1) +
+         work.column_bytes * (tiling.multicast == Multicast::kColumns ? columns_left : 1);
 }
 
 // Of a store that has no vectors. It is slowest where each element has a sector of its own.
@@ -132,14 +132,13 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   const auto [transform, drag] = transform_clocks(request, tiling, work);
   double loop =
       steps * drag +
-      steps *
-          overlapped<3>({mmas * tiling.columns / 2,
-                         (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + arriving) /
-                             kSharedBytes,
-                         arriving / kArrivingBytes,
-                         l2_bytes(request, tiling.multicast, work) * busy / l2_rate,
-                         steps * tiles > tiling.stages ? kLoadLatency / in_flight : 0,
-                         transform / (two_ctas ? 2 : 1)});
+      steps * overlapped<3>(
+                  {mmas * tiling.columns / 2,
+                   (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + arriving) /
+                       kSharedBytes,
+                   arriving / kArrivingBytes, l2_bytes(request, tiling, work) * busy / l2_rate,
+                   steps * tiles > tiling.stages ? kLoadLatency / in_flight : 0,
+                   transform / (two_ctas ? 2 : 1)});
 
   const double exchange =
       1.0 * tiling.inbox_bytes() * (tiling.split - 1) / tiling.split / kClusterBytes;

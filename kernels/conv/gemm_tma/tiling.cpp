@@ -39,9 +39,9 @@ bool is_cheap(std::string_view expression) {
   return true;
 }
 
-int store_vector(const Request& request) {
+int store_vector(const Request& request, bool pixel_rows = false) {
   if (request.second) return store_vector(request.second_half());
-  const int vector = output_vector(request);
+  const int vector = pixel_rows ? 8 : output_vector(request);
   // The packed store unrolls the activation over every accumulator.
   if (vector >= 8 && vector * size_of(request.out.view.type) == kVectorBytes &&
       is_short(request.epilogue.activation, request.expression))
@@ -183,6 +183,14 @@ std::string refusal(const Request& request) {
              : "";
 }
 
+std::string pointwise_refusal(const Request& request) {
+  const device::Shape& shape = request.shape;
+  if (std::string why = refusal(request); !why.empty()) return why;
+  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
+  if (!is_pointwise(shape)) return "needs a filter of one tap, stride 1 and no padding";
+  return request.runtime_shapes ? "needs sizes that are compiled in" : "";
+}
+
 std::vector<Tiling> arrangements(const Request& request, int row_blocks, int producers) {
   std::vector<Tiling> tilings;
   for (const auto& [consumers, pingpong] :
@@ -263,7 +271,7 @@ bool fit(Tiling& tiling, const Request& request, int stage_bytes, int other_byte
     tiling.second_overlaps = tiling.pingpong && request.second->shape.k > tiling.rows();
     tiling.second_overlaps &= tiling.needed_registers() <= tiling.consumer_registers();
   }
-  tiling.store_vector = store_vector(request);
+  tiling.store_vector = store_vector(request, tiling.pixel_rows);
   tiling.buffers = stages_whole_tile(request) ? tiling.blocks : 2;
   const int small = tiling.packs() ? 32 : 16;
   const bool larger_is_free =

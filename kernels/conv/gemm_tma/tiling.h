@@ -20,6 +20,8 @@ bool is_short(device::Activation activation, std::string_view expression);
 
 // What rules out every Hopper kernel, or nothing.
 std::string refusal(const Request& request);
+// The same for those that take each plane of a 1x1 layer as a row of a matrix.
+std::string pointwise_refusal(const Request& request);
 
 // Every arrangement of consumers, cluster and residency that suits `row_blocks` blocks of 64 rows.
 // Columns, stages and staging are left to the caller.

@@ -9,7 +9,7 @@
 namespace kiln::conv {
 
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
-    kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kMatvec,
+    kPointwise, kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kMatvec,
     kDirect;
 extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kWidened,
     kUnfused, kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass, kDerivativePass,
@@ -17,7 +17,7 @@ extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSp
 
 inline constexpr std::array kKernelAlgorithms = {
     &kHalo,      &kIm2col,         &kWgrad,   &kNarrow,   &kPlanar, &kPlanarWgrad, &kPicked,
-    &kTurned,    &kPointwiseWgrad, &kMma,     &kSplitMma, &kFma,    &kWindow,      &kFft,
+    &kTurned,    &kPointwise, &kPointwiseWgrad, &kMma,     &kSplitMma, &kFma,    &kWindow,      &kFft,
     &kDepthwise, &kBanded,         &kBiasSum, &kMatvec,   &kDirect};
 inline constexpr std::array kRewrites = {
     &kMatmul,   &kPatch,          &kSwapped,        &kToNhwc,          &kFolded,     &kUnrolled,

@@ -23,7 +23,8 @@ struct Tiling {
   bool pingpong = false;  // they take turns on tiles of their own, instead of splitting one's rows
   int blocks = 1;         // of 64 rows, for each consumer
   int columns = 64;
-  int split = 1;  // CTAs of a cluster that share one tile's reduction
+  bool pixel_rows = false;  // rows and columns trade places, for a channels-first output
+  int split = 1;            // CTAs of a cluster that share one tile's reduction
   Multicast multicast = Multicast::kNone;
   int resident = 1;             // CTAs that fit an SM
   int producers = 1;            // warps
@@ -39,9 +40,9 @@ struct Tiling {
   // Elements in each store. 8 and 16 mean results transposed by stmatrix; others go through f32.
   int store_vector = 1;
   int run = 0;  // steps after which the accumulators are added to a second set, if ever
-  KILN_FIELDS(consumers, pingpong, blocks, columns, split, multicast, resident, producers,
-              transformers, producer_registers, spare_registers, stages, feed_bytes, second_stages,
-              second_overlaps, piece, buffers, store_vector, run);
+  KILN_FIELDS(consumers, pingpong, blocks, columns, pixel_rows, split, multicast, resident,
+              producers, transformers, producer_registers, spare_registers, stages, feed_bytes,
+              second_stages, second_overlaps, piece, buffers, store_vector, run);
 
   [[nodiscard]] KILN_CONSTEXPR int tile_consumers() const { return pingpong ? 1 : consumers; }
   [[nodiscard]] KILN_CONSTEXPR int tile_blocks() const { return blocks * tile_consumers(); }

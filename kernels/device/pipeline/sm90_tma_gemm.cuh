@@ -36,7 +36,7 @@ concept TmaOperands =
       Location{operands.destination(tile, shape).column(index)};
     };
 
-// Rows run fastest, so that tiles which read the same pixels run at the same time. A layer that
+// Channels run fastest, so that tiles which read the same pixels run at the same time. A layer that
 // sums its pixels for a norm lies between passes that run forwards, so its columns run backwards.
 // Each kernel then starts on what the last one left in the L2.
 template <class Layer>
@@ -57,6 +57,7 @@ class Schedule {
   KILN_INLINE Tile tile(u32 item, const Operands& operands) const {
     const Point<int> place = unflatten<int>(item, counts_.rows, counts_.columns, counts_.layers);
     Tile tile{place.at[0], place.at[1], place.at[2]};
+    if constexpr (kTiling.pixel_rows) tile = Tile(item / counts_.columns, item % counts_.columns);
     if constexpr (sums_pixels<typename Layer::Last>())
       tile.column = counts_.columns - 1 - tile.column;
     if constexpr (kTiling.multicast == Multicast::kColumns) tile.row = 2 * tile.row + rank();

@@ -10,11 +10,12 @@
 
 namespace kiln::device::hopper {
 
-// Where a block of 64 rows goes: a run of the output's channel axis.
+// Where a block of 64 rows goes: a run of the output's channel axis, or with pixel_rows of a plane.
 struct RowBlock {
   int channel;   // the first
   int channels;  // the axis's size; rows past it are dropped
   i64 offset;    // on the output's other axes
+  i64 z_offset = offset;
 };
 
 // One consumer's way from accumulators to global memory. A thread holds a few channels of many
@@ -26,7 +27,7 @@ struct RowBlock {
 // A Destination has `RowBlock block(int)` and `Location column(int)`, both counted within the tile.
 // Ordinary stores let it put each column anywhere, or nowhere. Both functions are inlined dozens of
 // times before anything is simplified, so a Destination reads the Shape beforehand. That saves up
-// to half of the compile time.
+// to half of the compile time. With pixel_rows it also has `int channel(int)`, of a column.
 template <class Layer>
 class TileStore {
   using Out = typename Layer::Out;
@@ -54,8 +55,8 @@ class TileStore {
   KILN_INLINE TileStore(const device::Params& params, const Shape& shape, int consumer, int rank)
       : params_(params),
         epilogue_(params),
-        out_stride_(shape.dest_strides().channel),
-        z_stride_(shape.extents.z_strides.channel),
+        out_stride_(kTiling.pixel_rows ? 1 : shape.dest_strides().channel),
+        z_stride_(kTiling.pixel_rows ? 1 : shape.extents.z_strides.channel),
         consumer_(consumer),
         first_column_(kTiling.split > 1 ? rank * kColumns : 0) {}
 
@@ -68,6 +69,7 @@ class TileStore {
     if constexpr (Layer::kEpilogue.residual) {
       if (epilogue_.reads_z()) prefetch_z(to);
     }
+    if constexpr (kTiling.pixel_rows) return;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const RowBlock rows = to.block(first_block() + block);
@@ -88,8 +90,9 @@ class TileStore {
   template <class Destination>
   KILN_INLINE void operator()(AccTile& acc, const Destination& to) {
     thread_ = opaque(threadIdx.x);
+    if constexpr (kTiling.pixel_rows) apply_terms_of_columns(acc, to);
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int block = 0; block < (kTiling.pixel_rows ? 0 : kBlocks); ++block) {
       const Terms low = terms_[block][0], high = terms_[block][1];
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i)
@@ -132,6 +135,21 @@ class TileStore {
     return shared_memory() + kOffset + (kBuffers * consumer_ + buffer) * kBytes;
   }
 
+  // A thread has too many columns to keep their terms through the main loop.
+  template <class Destination>
+  KILN_INLINE void apply_terms_of_columns(AccTile& acc, const Destination& to) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const Terms terms =
+          epilogue_.terms(to.channel(first_column_ + i / 2 * 8 + thread() % 4 * 2 + i % 2));
+#pragma unroll
+      for (int row = 0; row < 2 * kBlocks; ++row) {
+        auto& value = acc[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
+        value = terms(value);
+      }
+    }
+  }
+
   template <class Destination>
   KILN_INLINE Location locate(const Destination& to, int column) const {
     Location location = to.column(first_column_ + column);
@@ -144,7 +162,7 @@ class TileStore {
     const RowBlock rows = to.block(first_block() + block);
     const int channel = rows.channel + row;
     return locate(to, column) + Location{rows.offset + channel * out_stride_,
-                                         rows.offset + channel * z_stride_,
+                                         rows.z_offset + channel * z_stride_,
                                          channel < rows.channels};
   }
 

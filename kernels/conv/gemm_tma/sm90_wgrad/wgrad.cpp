@@ -35,10 +35,7 @@ std::string refusal(const Request& request) {
 std::string pointwise_refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
-  if (std::string why = hopper::refusal(request); !why.empty()) return why;
-  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
-  if (!is_pointwise(shape)) return "needs a filter of one tap, stride 1 and no padding";
-  if (request.runtime_shapes) return "needs sizes that are compiled in";
+  if (std::string why = hopper::pointwise_refusal(request); !why.empty()) return why;
   if (std::string why = hopper::planes_refusal(request, Activations::x(shape)); !why.empty())
     return why;
   return hopper::planes_refusal(request, Activations::y(shape));
