@@ -200,6 +200,23 @@ TEST(ConvSuite, WgradTakesWideGroups) {
            "wide, 3, 216, 120, 7x9,   3,      1,   3,      wgrad\n");
 }
 
+// Blocks of pixels that end with an image or past the batch, and each way that the filter can lie.
+TEST(ConvSuite, PointwiseRunsThroughImages) {
+  run_rows("pointwise",
+           "name,  n, c,   k,   input, filter, dtype, layout,         passes\n"
+           "wide,  3, 136, 328, 12x14, 1,      f16,   channels_first, fwd_residual+dgrad\n"
+           "thin,  5, 16,  24,  8,     1,      bf16,  channels_first, fwd_bias_relu+dgrad\n"
+           "odd,   2, 75,  43,  2x6x6, 1,      f16,   channels_first, fwd_bias_relu+dgrad\n");
+}
+
+// Channels that end within either square of a block, and pixels within a step.
+TEST(ConvSuite, WgradTransposesTf32) {
+  run_rows("wgrad",
+           "name,   n, c,   k,  input, filter, stride, pad, groups, dtype, passes\n"
+           "flat,   3, 140, 84, 7x9,   1,      1,      0,   1,      tf32,  wgrad\n"
+           "window, 2, 72,  40, 9x11,  3,      2,      1,   2,      tf32,  wgrad\n");
+}
+
 // As from unfolding a signal: each channel is the one before it, a pixel later.
 TEST(ConvSuite, InputsWhoseChannelsOverlap) {
   std::vector<Case> cases;

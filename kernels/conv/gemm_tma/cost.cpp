@@ -39,6 +39,11 @@ constexpr double kTransformLatency = 300;
 constexpr double kTransformDrag = 0.1;
 constexpr double kActivationDrag = 0.6;
 
+// Without a prologue, transformers transpose squares of TF32, reading and writing each once.
+constexpr double kSquareBytes = 4096;
+constexpr double kSquareLatency = 200;
+constexpr double kTransposingPasses = 2.7;
+
 // What a quarter of an SM takes for a warp's values. A special function takes 8 clocks.
 double activation_clocks(device::Activation activation, std::string_view expression) {
   using enum device::Activation;
@@ -55,6 +60,10 @@ struct TransformClocks {
 // For a step's pixels.
 TransformClocks transform_clocks(const Request& request, const Tiling& tiling, const Work& work) {
   if (tiling.transformers == 0) return {};
+  if (!request.prologue) {
+    const double squares = (work.row_bytes + work.column_bytes) / kSquareBytes;
+    return {std::ceil(squares / tiling.transformers) * kSquareLatency};
+  }
   const double values = work.column_bytes / request.element_bytes() / 32;  // of a warp's
   const double activation =
       activation_clocks(request.prologue->config.activation, request.prologue->expression);
@@ -128,13 +137,14 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
 
   const double mmas = work.depth * tiling.tile_blocks();
   const double arriving = work.row_bytes + work.column_bytes;
+  const double passes = 1 + (tiling.transformers > 0 && !request.prologue ? kTransposingPasses : 0);
   const double in_flight = tiling.stages * (two_ctas ? 2 : 1);
   const auto [transform, drag] = transform_clocks(request, tiling, work);
   double loop =
       steps * drag +
       steps * overlapped<3>(
                   {mmas * tiling.columns / 2,
-                   (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + arriving) /
+                   (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + passes * arriving) /
                        kSharedBytes,
                    arriving / kArrivingBytes, l2_bytes(request, tiling, work) * busy / l2_rate,
                    steps * tiles > tiling.stages ? kLoadLatency / in_flight : 0,

@@ -73,19 +73,10 @@ int spare_registers(const Request& request, int blocks) {
          (request.epilogue.amax ? 8 : 0);
 }
 
-// Transformers fill up the producers' warpgroup, or that and another.
-void add_transformers(std::vector<Tiling>& tilings, const Request& request) {
+int prologue_registers(const Request& request) {
   const ProloguePart& prologue = *request.prologue;
-  const int registers = 64 + (prologue.a ? 8 : 0) + (prologue.b ? 8 : 0) +
-                        (request.runtime_shapes ? 16 : 0) +
-                        (is_short(prologue.config.activation, prologue.expression) ? 0 : 24);
-  for (Tiling tiling : std::exchange(tilings, {})) {
-    tiling.producer_registers = registers;
-    for (const int warps : {4, 8}) {
-      tiling.transformers = warps - tiling.producers;
-      if (tiling.even_registers() >= registers) tilings.push_back(tiling);
-    }
-  }
+  return 64 + (prologue.a ? 8 : 0) + (prologue.b ? 8 : 0) + (request.runtime_shapes ? 16 : 0) +
+         (is_short(prologue.config.activation, prologue.expression) ? 0 : 24);
 }
 
 // Trades stages that the ring can spare for buffers, so that more of z arrives during the MMAs.
@@ -191,6 +182,16 @@ std::string pointwise_refusal(const Request& request) {
   return request.runtime_shapes ? "needs sizes that are compiled in" : "";
 }
 
+void add_transformers(std::vector<Tiling>& tilings, int registers) {
+  for (Tiling tiling : std::exchange(tilings, {})) {
+    tiling.producer_registers = registers;
+    for (const int warps : {4, 8}) {
+      tiling.transformers = warps - tiling.producers;
+      if (tiling.even_registers() >= registers) tilings.push_back(tiling);
+    }
+  }
+}
+
 std::vector<Tiling> arrangements(const Request& request, int row_blocks, int producers) {
   std::vector<Tiling> tilings;
   for (const auto& [consumers, pingpong] :
@@ -213,7 +214,7 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
         add_clusters(tilings, tiling, request);
     }
   }
-  if (request.prologue) add_transformers(tilings, request);
+  if (request.prologue) add_transformers(tilings, prologue_registers(request));
   return tilings;
 }
 
@@ -327,7 +328,7 @@ Step make_step(KernelTemplate kernel, const Request& request, const Tiling& tili
   }
   step.bind(maps.row_operand, offsetof(Params, row_map), maps.rows);
   TensorMapRecipe columns = maps.columns;
-  columns.round_to_tf32 &= tiling.transformers == 0;  // they round their results instead
+  columns.round_to_tf32 &= !request.prologue;  // its results are rounded instead
   step.bind(maps.column_operand, offsetof(Params, column_map), columns);
   return step;
 }

@@ -27,6 +27,9 @@ std::string pointwise_refusal(const Request& request);
 // Columns, stages and staging are left to the caller.
 std::vector<Tiling> arrangements(const Request& request, int row_blocks, int producers);
 
+// Makes two of each: its transformers fill up the producers' warpgroup, or that and another.
+void add_transformers(std::vector<Tiling>& tilings, int registers);
+
 // Whether the accumulators fit the registers, and a cluster has tiles and steps to share.
 bool is_viable(const Tiling& tiling, const TileCounts& tiles, i64 steps);
 

@@ -9,16 +9,16 @@
 namespace kiln::conv {
 
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
-    kPointwise, kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded, kBiasSum, kMatvec,
-    kDirect;
+    kPointwise, kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded,
+    kBiasSum, kMatvec, kDirect;
 extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kWidened,
     kUnfused, kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass, kDerivativePass,
     kNormBackwardPass;
 
 inline constexpr std::array kKernelAlgorithms = {
-    &kHalo,      &kIm2col,         &kWgrad,   &kNarrow,   &kPlanar, &kPlanarWgrad, &kPicked,
-    &kTurned,    &kPointwise, &kPointwiseWgrad, &kMma,     &kSplitMma, &kFma,    &kWindow,      &kFft,
-    &kDepthwise, &kBanded,         &kBiasSum, &kMatvec,   &kDirect};
+    &kHalo,   &kIm2col,    &kWgrad,          &kNarrow,  &kPlanar,   &kPlanarWgrad, &kPicked,
+    &kTurned, &kPointwise, &kPointwiseWgrad, &kMma,     &kSplitMma, &kFma,         &kWindow,
+    &kFft,    &kDepthwise, &kBanded,         &kBiasSum, &kMatvec,   &kDirect};
 inline constexpr std::array kRewrites = {
     &kMatmul,   &kPatch,          &kSwapped,        &kToNhwc,          &kFolded,     &kUnrolled,
     &kSplit,    &kWidened,        &kUnfused,        &kUpsampled,       &kSourcePass, &kGathered,

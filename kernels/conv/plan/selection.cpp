@@ -58,11 +58,19 @@ Variant rewritten(const Rewrite& rewrite, const Request& request,
   return all;
 }
 
+// The direct kernel takes any part but one of split values.
+bool is_served(const Request& part) {
+  return !part.promotes || std::ranges::any_of(kKernelAlgorithms, [&](const Algorithm* algorithm) {
+    return algorithm->promotes && algorithm->refusal(part).empty();
+  });
+}
+
 // The parts' times add up, so each is varied beside the others' best.
 std::vector<Variant> apply_rewrite(const Rewrite& rewrite, const Request& request) {
   std::vector<std::vector<Choice>> shortlists;
   std::vector<Choice> best;
   for (const Request& part : rewrite.parts(request)) {
+    if (!is_served(part)) return {};
     // The last resort keeps the direct kernel, which alone takes an empty batch or a vast one.
     shortlists.push_back(shortlist_choices(part, {}, part.any_strides ? 0 : rewrite.candidates));
     best.push_back(shortlists.back().front());
@@ -110,8 +118,7 @@ std::string collect(const Algorithm& algorithm, const Request& request,
   if (request.any_strides && !algorithm.takes_any_strides) return "depends on the strides";
   if (request.is_8_bit() && !algorithm.takes_8_bit) return "takes no 8-bit inputs";
   if (request.is_widened() && !algorithm.quantizes) return "applies no 8-bit problem's scales";
-  if (request.promotes && !algorithm.promotes && algorithm.uses_tensor_cores)
-    return "leaves whole sums to the tensor cores";
+  if (request.promotes && !algorithm.promotes) return "takes no split values";
   if (std::string why = parts_refusal(algorithm.fuses, request); !why.empty()) return why;
   if (std::string why = algorithm.refusal(request); !why.empty()) return why;
   std::vector<Variant> variants = variants_of(algorithm, request);

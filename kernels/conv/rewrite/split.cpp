@@ -6,7 +6,8 @@
 
 // Strict f32 on the tensor cores. Each value is exactly the sum of three bf16 parts, whose products
 // are exact too. The six that reach f32's last bit make a bf16 layer with a reduction six times as
-// long, and that is still about twice as fast as f32 on ordinary cores.
+// long, and that is still about twice as fast as f32 on ordinary cores. A filter gradient's kernel
+// pairs the parts itself, so it keeps its shape.
 namespace kiln::conv {
 namespace {
 
@@ -39,8 +40,6 @@ Restatement split(const Request& request) {
     constexpr int kVector = kVectorBytes / sizeof(device::BFloat16);
     (shape.transposed() ? result.shape.k : result.shape.c) =
         kProducts * round_up(shape.source_channels(), kVector);
-  } else {
-    result.shape.extents.batch *= kProducts;
   }
   return result;
 }

@@ -122,16 +122,16 @@ KILN_INLINE void wgmma_issue(Accumulator<T> (&acc)[kBlocks][kCount], u32 a, u32 
   wgmma_commit();
 }
 
-// A main loop over one ring. start(buffer, step) starts a step's MMAs, and issued() is called
-// after the last.
-template <class Ring, class Start, class Issued>
+// A main loop over one ring. start(buffer, step) starts a step's MMAs, as kGroups groups, and
+// issued() is called after the last.
+template <int kGroups = 1, class Ring, class Start, class Issued>
 KILN_INLINE void multiply_stages(Ring& ring, int steps, Start start, Issued issued) {
   decltype(ring.empty()) previous{};
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     ring.wait();
     start(ring.buffer(), step);
-    wgmma_wait<1>();
+    wgmma_wait<kGroups>();
     if (step > 0) Ring::release(previous);
     previous = ring.empty();
   }

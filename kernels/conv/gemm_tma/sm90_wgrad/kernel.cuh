@@ -1,6 +1,7 @@
 #pragma once
 
 #include "conv/gemm_tma/sm90_wgrad/config.h"
+#include "conv/gemm_tma/sm90_wgrad/transpose.cuh"
 #include "device/pipeline/sm90_tma_gemm.cuh"
 
 // The filter gradient. Rows are the taps and channels of x, columns are the channels of dy, and
@@ -12,19 +13,24 @@ using namespace hopper;
 
 template <class Layer>
 class Operands {
+  using In = typename Layer::In;
   static constexpr Config kConfig = Layer::kConfig;
   static constexpr Tiling kTiling = kConfig.tiling;
-  static constexpr int kElementBytes = sizeof(typename Layer::In);
+  static constexpr Form kForm = kConfig.form;
   static constexpr int kGroups = Layer::kShape.groups;
   static constexpr int kRank = Layer::kShape.rank;
   static constexpr int kBlocks = kTiling.tile_blocks();
-  static constexpr int kColumnBoxes = kConfig.column_boxes();
+  static constexpr int kColumnBlocks = kConfig.column_blocks();
+  static constexpr int kDepth = kConfig.depth(), kBoxes = kConfig.boxes();
+  static constexpr int kBoxBytes = kConfig.box_bytes(), kBlockBytes = kConfig.block_bytes();
   static constexpr int kStageBytes = kConfig.stage_bytes();
   static constexpr int kChannelBlocks = ceil_div(Layer::kShape.c, kBlockRows);
-  static constexpr OperandLayout kLayout = kConfig.channels_first
+  static constexpr OperandLayout kLayout = kForm == Form::kPlanes || kForm == Form::kSquares
                                                ? OperandLayout::along_rows(kSwizzleBytes)
-                                               : OperandLayout::down_rows(kDepth);
-  using Stages = Ring<kTiling.stages, kStageBytes, kTiling.pair()>;
+                                               : OperandLayout::down_rows(kBoxes * kDepth);
+  using Stages = Ring<kTiling.stages, kStageBytes, kTiling.pair(), false, kTiling.transformers>;
+  static_assert(kConfig.element_bytes == sizeof(In));
+  static_assert((kForm == Form::kSquares) == (kTiling.transformers > 0));
 
   struct Rows {
     int channel;  // past the last one for a block that doesn't exist
@@ -60,8 +66,8 @@ class Operands {
     return count_tiles(shape_, tiling, params_.common.slices);
   }
   KILN_INLINE Range steps(const Tile& tile) const {
-    return Range{0, count_steps(shape_, kConfig.channels_first, kElementBytes)}.part(
-        slice(tile.layer), params_.common.slices);
+    constexpr Config config = kConfig;
+    return Range{0, config.steps(shape_)}.part(slice(tile.layer), params_.common.slices);
   }
   KILN_INLINE Destination destination(const Tile& tile, const Shape&) const {
     return {*this, tile};
@@ -71,7 +77,7 @@ class Operands {
 #pragma unroll 1
     for (int step = tile.steps.begin; step < tile.steps.end; ++step, ring_.advance()) {
       const int pixel = step * kDepth;
-      const Point<int> point = kConfig.channels_first ? run_start(step) : y_pixel(shape_, pixel);
+      const Point<int> point = kForm == Form::kPlanes ? run_start(step) : y_pixel(shape_, pixel);
       ring_.acquire(kStageBytes);
       load_x(tile, pixel, point);
       load_dy(tile, pixel, point);
@@ -79,13 +85,34 @@ class Operands {
   }
   KILN_INLINE void drain(int) { ring_.drain(); }
 
+  // wgmma can't transpose TF32.
+  KILN_INLINE void transform(const Tile& tile, u32 thread) {
+#pragma unroll 1
+    for (int step = tile.steps.begin; step < tile.steps.end; ++step, ring_.advance()) {
+      char* stage = shared_memory() + (ring_.buffer() - shared_address(shared_memory()));
+      ring_.wait_until_full();
+#pragma unroll 1
+      for (u32 box = thread / 32; box < kStageBytes / kBoxBytes; box += kTiling.transformers)
+        transpose_square(stage + box * kBoxBytes, thread % 32);
+      ring_.hand_on();
+    }
+  }
+
   template <class AccTile, class Issued>
   KILN_INLINE void multiply(AccTile& acc, const Tile& tile, int first_block, Issued issued) {
     const auto start = [&](u32 stage, int step) {
-      wgmma_issue<typename Layer::In, kLayout, kLayout, kDepth / 16>(
-          acc, stage + first_block * kBoxBytes, stage + kBlocks * kBoxBytes, step > 0);
+      const u32 x = stage + first_block * kBlockBytes, dy = stage + kBlocks * kBlockBytes;
+      if constexpr (kForm == Form::kParts) {
+        // x has the parts h m l, and dy l m h. Sliding one along the other gives the six products
+        // that reach f32's last bit, the smallest first.
+        multiply_boxes<3>(acc, x, dy, step > 0);
+        multiply_boxes<2>(acc, x, dy + kBoxBytes, true);
+        multiply_boxes<1>(acc, x, dy + 2 * kBoxBytes, true);
+      } else {
+        multiply_boxes<1>(acc, x, dy, step > 0);
+      }
     };
-    multiply_stages(ring_, tile.steps.size(), start, issued);
+    multiply_stages<kForm == Form::kParts ? kParts : 1>(ring_, tile.steps.size(), start, issued);
   }
   KILN_INLINE void skip(const Tile& tile) { ring_.skip(tile.steps.size()); }
 
@@ -101,10 +128,21 @@ class Operands {
     return {channel_block * kBlockRows, tap};
   }
 
+  template <int kCount, class AccTile>
+  static KILN_INLINE void multiply_boxes(AccTile& acc, u32 x, u32 dy, bool accumulate) {
+    wgmma_issue<In, kLayout, kLayout, kCount * kDepth * sizeof(In) / 32>(acc, x, dy, accumulate);
+  }
+
   KILN_INLINE Point<int> run_start(int step) const {
-    Point<int> point = unflatten(step, steps_per_image(shape_, kElementBytes), 1, 1);
-    point.at[0] *= kSwizzleBytes / kElementBytes;
+    constexpr Config config = kConfig;
+    Point<int> point = unflatten(step, config.steps_per_image(shape_), 1, 1);
+    point.at[0] *= kDepth;
     return point;
+  }
+
+  // Between the first channels of a block's boxes.
+  static KILN_INLINE int box_pitch(int channels) {
+    return kForm == Form::kParts ? part_pitch(channels) : kSwizzleBytes / sizeof(In);
   }
 
   KILN_INLINE void load_x(const Tile& tile, int pixel, Point<int> corner) const {
@@ -115,12 +153,12 @@ class Operands {
       corner.at[axis] = corner.at[axis] * shape_.axes[axis].stride - shape_.axes[axis].pad;
     }
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const int block = kShared ? blockIdx.x % 2 * kOwn + i : i;
+    for (int i = 0; i < kOwn * kBoxes; ++i) {
+      const int block = (kShared ? blockIdx.x % 2 * kOwn : 0) + i / kBoxes, box = i % kBoxes;
       const auto [in_group, tap] = rows(tile, block);
-      const int channel = group(tile) * shape_.c + in_group;
-      const u32 to = ring_.buffer() + block * kBoxBytes;
-      if constexpr (kConfig.channels_first) {
+      const int channel = group(tile) * shape_.c + in_group + box * box_pitch(shape_.c);
+      const u32 to = ring_.buffer() + block * kBlockBytes + box * kBoxBytes;
+      if constexpr (kForm == Form::kPlanes) {
         load_box<kShared>(to, params_.row_map, ring_.full(), corner.at[0], channel, corner.outer);
       } else if constexpr (kConfig.flat_x) {
         load_box<kShared>(to, params_.row_map, ring_.full(), channel, pixel);
@@ -135,13 +173,15 @@ class Operands {
 
   KILN_INLINE void load_dy(const Tile& tile, int pixel, const Point<int>& point) const {
     constexpr bool kShared = kTiling.multicast == Multicast::kColumns;
-    constexpr int kOwn = kShared ? kColumnBoxes / 2 : kColumnBoxes;
+    constexpr int kOwn = kShared ? kColumnBlocks / 2 : kColumnBlocks;
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const int box = kShared ? blockIdx.x % 2 * kOwn + i : i;
-      const int channel = group(tile) * shape_.k + tile.column * kTiling.columns + box * kBlockRows;
-      const u32 to = ring_.buffer() + (kBlocks + box) * kBoxBytes;
-      if constexpr (kConfig.channels_first) {
+    for (int i = 0; i < kOwn * kBoxes; ++i) {
+      const int block = (kShared ? blockIdx.x % 2 * kOwn : 0) + i / kBoxes, box = i % kBoxes;
+      const int channel = group(tile) * shape_.k + tile.column * kTiling.columns +
+                          block * kBlockRows +
+                          (kForm == Form::kParts ? kParts - 1 - box : box) * box_pitch(shape_.k);
+      const u32 to = ring_.buffer() + (kBlocks + block) * kBlockBytes + box * kBoxBytes;
+      if constexpr (kForm == Form::kPlanes) {
         load_box<kShared>(to, params_.column_map, ring_.full(), point.at[0], channel, point.outer);
       } else if constexpr (kConfig.flat_y) {
         load_box<kShared>(to, params_.column_map, ring_.full(), channel, pixel);

@@ -14,8 +14,7 @@ namespace {
 
 using device::wgrad::Config;
 using device::wgrad::count_tiles;
-using device::wgrad::kBoxBytes;
-using device::wgrad::kDepth;
+using device::wgrad::Form;
 using hopper::Activations;
 using hopper::Tiling;
 using hopper::WindowStream;
@@ -26,7 +25,6 @@ std::string refusal(const Request& request) {
   if (std::string why = hopper::refusal(request); !why.empty()) return why;
   if (shape.groups > 1 && (shape.c | shape.k) * request.element_bytes() % kVectorBytes != 0)
     return "TMA needs each group to start on a multiple of 16 bytes";
-  if (!request.element().transposes) return "wgmma transposes only f16 and bf16 operands";
   if (std::string why = WindowStream::of_source(request).refusal(); !why.empty()) return why;
   return WindowStream::of_y(request).refusal();
 }
@@ -42,13 +40,29 @@ std::string pointwise_refusal(const Request& request) {
 }
 
 // Of a request that one of the two refusals let through.
-bool is_channels_first(const Request& request) {
-  return request.shape.extents.x_strides.channel != 1;
+Config config_of(const Request& request, const Tiling& tiling = {}) {
+  return {.tiling = tiling,
+          .form = request.shape.extents.x_strides.channel != 1 ? Form::kPlanes
+                  : request.promotes                           ? Form::kParts
+                  : request.element().transposes               ? Form::kPixels
+                                                               : Form::kSquares,
+          .element_bytes = request.element_bytes()};
 }
 
-i64 count_steps(const Request& request) {
-  return device::wgrad::count_steps(request.shape, is_channels_first(request),
-                                    request.element_bytes());
+i64 count_steps(const Request& request) { return config_of(request).steps(request.shape); }
+
+std::vector<Tiling> arrangements(const Request& request) {
+  constexpr int kTransposingRegisters = 64;
+  constexpr int kPromotedSteps = 3;  // of twelve MMAs each
+  std::vector<Tiling> all =
+      hopper::arrangements(request, device::wgrad::count_row_blocks(request.shape), 1);
+  std::erase_if(all, std::mem_fn(&Tiling::pingpong));  // a CTA rarely has a second tile
+  const Form form = config_of(request).form;
+  if (form == Form::kSquares) hopper::add_transformers(all, kTransposingRegisters);
+  if (form == Form::kParts) {
+    for (Tiling& tiling : all) tiling.run = kPromotedSteps;
+  }
+  return all;
 }
 
 // Enough to fill the GPU `waves` times. With none, the kernel finishes alone.
@@ -68,17 +82,20 @@ bool fit(Config& config, const Request& partial, int slices) {
   return hopper::fit(tiling, partial, config.stage_bytes(), 0, steps * rounds);
 }
 
-std::optional<Steps> build(Config config, int waves, const Request& original) {
+std::optional<Steps> build(const Tiling& tiling, int waves, const Request& original) {
+  Config config = config_of(original, tiling);
   const SplitK slices = split_k_for(original, config.tiling, waves);
   const Request request = slices.request();
   if (!fit(config, request, slices.count())) return std::nullopt;
   const WindowStream x = WindowStream::of_source(request), dy = WindowStream::of_y(request);
   config.flat_x = x.is_flat();
   config.flat_y = dy.is_flat();
-  config.channels_first = is_channels_first(request);
   const auto map_of = [&](const WindowStream& stream, const Activations& tensor) {
-    return config.channels_first ? hopper::planes_map(request, tensor)
-                                 : stream.map(device::hopper::kSwizzleBytes, kDepth);
+    if (config.form == Form::kPlanes) return hopper::planes_map(request, tensor);
+    TensorMapRecipe map = stream.map(device::hopper::kSwizzleBytes, config.depth());
+    if (config.form == Form::kParts)
+      map.sizes[0] = i64{device::kParts} * device::part_pitch(tensor.channels);
+    return map;
   };
   const hopper::Maps maps{*request.x, map_of(x, Activations::x(request.shape)), *request.y,
                           map_of(dy, Activations::y(request.shape))};
@@ -90,9 +107,9 @@ std::optional<Steps> build(Config config, int waves, const Request& original) {
 std::optional<Cost> fit_and_estimate(const Request& request, Config config, const SplitK& slices) {
   const Tiling& tiling = config.tiling;
   const auto tiles = count_tiles(request.shape, tiling, slices.count());
-  const bool odd_boxes =
-      tiling.multicast == hopper::Multicast::kColumns && config.column_boxes() % 2 != 0;
-  if (odd_boxes || !hopper::is_viable(tiling, tiles, count_steps(request))) return std::nullopt;
+  const bool odd_blocks =
+      tiling.multicast == hopper::Multicast::kColumns && config.column_blocks() % 2 != 0;
+  if (odd_blocks || !hopper::is_viable(tiling, tiles, count_steps(request))) return std::nullopt;
   if (!fit(config, slices.request(), slices.count())) return std::nullopt;
   // The model ties mirror images. The one that shares the wider tensor measures faster.
   const bool x_is_wider = request.shape.c > request.shape.k;
@@ -101,14 +118,14 @@ std::optional<Cost> fit_and_estimate(const Request& request, Config config, cons
   const hopper::Work work{
       .tiles = tiles,
       .steps = static_cast<double>(ceil_div<i64>(count_steps(request), slices.count())),
-      .depth = kDepth / 16.0,
-      .row_bytes = 1.0 * tiling.tile_blocks() * kBoxBytes,
-      .column_bytes = 1.0 * config.column_boxes() * kBoxBytes,
+      .depth = config.form == Form::kParts ? 12.0 : 4.0,
+      .row_bytes = 1.0 * tiling.tile_blocks() * config.block_bytes(),
+      .column_bytes = 1.0 * config.column_blocks() * config.block_bytes(),
       .scale = shares_wider ? 0.995 : 1};
   return hopper::estimate(request, tiling, work) + slices.cost();
 }
 
-// Each is the most that some number of boxes holds, or less if that cuts the channels evenly.
+// Each is the most that some number of blocks holds, or less if that cuts the channels evenly.
 std::set<int> columns_for(int channels) {
   std::set<int> all;
   for (int most = 64; most <= 256; most += 64)
@@ -123,14 +140,12 @@ std::string split_k_name(int waves) {
 std::vector<Variant> variants(const Request& request) {
   constexpr int kMostWaves = 3;
   struct Choice {
-    Config config;
+    Tiling tiling;
     int waves;
   };
   Finalists<Choice> finalists;
   const std::set<int> widths = columns_for(request.shape.k);
-  for (Tiling tiling :
-       hopper::arrangements(request, device::wgrad::count_row_blocks(request.shape), 1)) {
-    if (tiling.pingpong) continue;  // a CTA rarely has a second tile
+  for (Tiling tiling : arrangements(request)) {
     for (const int columns : widths) {
       tiling.columns = columns;
       int fewer = 0;
@@ -138,8 +153,8 @@ std::vector<Variant> variants(const Request& request) {
         const SplitK slices = split_k_for(request, tiling, waves);
         if (waves > 0 && (!slices.uses_workspace() || slices.count() == fewer)) continue;
         if (waves > 0) fewer = slices.count();
-        if (const auto cost = fit_and_estimate(request, {tiling}, slices))
-          finalists.offer(*cost, {{tiling}, waves});
+        if (const auto cost = fit_and_estimate(request, config_of(request, tiling), slices))
+          finalists.offer(*cost, {tiling, waves});
       }
       finalists.end_arrangement();
     }
@@ -147,9 +162,9 @@ std::vector<Variant> variants(const Request& request) {
 
   std::vector<Variant> all;
   for (const auto& [cost, choice] : finalists.take()) {
-    all.push_back({hopper::name_of(choice.config.tiling) + split_k_name(choice.waves), cost,
-                   split_k_for(request, choice.config.tiling, choice.waves).workspace(),
-                   std::bind_front(build, choice.config, choice.waves)});
+    all.push_back({hopper::name_of(choice.tiling) + split_k_name(choice.waves), cost,
+                   split_k_for(request, choice.tiling, choice.waves).workspace(),
+                   std::bind_front(build, choice.tiling, choice.waves)});
   }
   return all;
 }

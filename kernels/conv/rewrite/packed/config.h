@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/core/params.h"
+#include "device/core/parts.h"
 
 // How a tensor lies in the workspace. Shared by host and device.
 namespace kiln::device::packed {
@@ -37,13 +38,11 @@ struct Packing {
   int order[kCopyAxes] = {};  // innermost first
   int row_axes = 1;           // how many of those lie along a row
   int width = 1;              // of a row with its padding
-  i64 pitch = 1;
-  i64 part_stride = 0;  // between the parts of a split value
+  i64 pitch = 1;              // a split value's parts lie `width` apart within it
 
   // A CTA's threads along a row. The rest lie down the rows.
   int lanes = 1;
-  KILN_FIELDS(outer, channels, sizes, strides, flip, cuts, order, row_axes, width, pitch,
-              part_stride, lanes);
+  KILN_FIELDS(outer, channels, sizes, strides, flip, cuts, order, row_axes, width, pitch, lanes);
 
   [[nodiscard]] KILN_CONSTEXPR int size(int axis) const {
     if (axis >= kChannel) return axis == kChannel ? channels : outer;
@@ -87,8 +86,8 @@ struct Grid {
   }
 };
 
-// An f32 value is the sum of three bf16 parts. Six of two values' nine products reach f32's last
-// bit, so each value is written six times. Scaling by kSplitScale first keeps the last bit of even
+// Six of the nine products of two values' parts reach f32's last bit, so for an fprop each value is
+// written six times. Scaling by kSplitScale first keeps the last bit of even
 // a subnormal value within bf16's range.
 constexpr int kProducts = 6;
 constexpr float kSplitScale = 0x1p16F;

@@ -86,7 +86,7 @@ class Packer {
   // A value that isn't finite once it is scaled gets a NaN for a part, which marks its sums for
   // repair. The smallest products come first, so that the tensor cores truncate them least.
   static KILN_INLINE void store_parts(BFloat16* to, const Vector<float, kVector>& values) {
-    Vector<u32, kVector / 2> parts[3];
+    Vector<u32, kVector / 2> parts[kParts];
 #pragma unroll
     for (int i = 0; i < kVector / 2; ++i) {
       float low = values[2 * i] * kSplitScale, high = values[2 * i + 1] * kSplitScale;
@@ -98,11 +98,13 @@ class Packer {
       }
     }
     constexpr int kFactors[kProducts][2] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
-    constexpr i64 kStride = kPacking.part_stride;
+    constexpr bool kIsFprop = Layer::kShape.pass != Pass::kBackwardFilter;
+    constexpr int kStride = kPacking.width;
+    static_assert(kStride == part_pitch(kColumns));
 #pragma unroll
-    for (int i = 0; i < kProducts; ++i)
+    for (int i = 0; i < (kIsFprop ? kProducts : kParts); ++i)
       *reinterpret_cast<Vector<u32, kVector / 2>*>(to + i * kStride) =
-          parts[kFactors[i][kIsSource]];
+          parts[kIsFprop ? kFactors[i][kIsSource] : i];
   }
 };
 

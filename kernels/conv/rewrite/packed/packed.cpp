@@ -84,7 +84,7 @@ std::string packing_refusal(const Request& request) {
   if (request.runtime_shapes) return "needs sizes that are compiled in";
   const auto& x = shape.extents.x;
   const double most =
-      std::max({1.0 * shape.extents.batch * x[0] * x[1] * x[2], 1.0 * shape.y_pixels() * kProducts,
+      std::max({1.0 * shape.extents.batch * x[0] * x[1] * x[2], 1.0 * shape.y_pixels(),
                 1.0 * shape.taps() * shape.groups * std::max(shape.c, shape.k) * kProducts});
   return most > 0x1p30 ? "counts pixels, and a filter's taps and channels, in 30 bits" : "";
 }
@@ -121,12 +121,8 @@ void Packed::add_copy(Tensor tensor, const Arrangement& arrangement) {
       tensor == kOfW && !is_input ? 1 : kVectorBytes / static_cast<int>(size_of(type));
   packing.pitch = round_up<i64>(packing.columns(), vector);
   packing.width = static_cast<int>(packing.pitch);
-  i64 rows = packing.rows();
-  // The products lie along the reduction: over an fprop's channels, or a filter gradient's images.
-  if (splits) {
-    packing.part_stride = request_.is_fprop() ? packing.pitch : rows * packing.pitch;
-    (request_.is_fprop() ? packing.pitch : rows) *= kProducts;
-  }
+  const i64 rows = packing.rows();
+  if (splits) packing.pitch *= request_.is_fprop() ? kProducts : device::kParts;
   packing.lanes = is_input ? pack_lanes(packing, vector, request_.element_bytes())
                            : count_lanes(ceil_div(packing.channels, device::unpack::kOwn),
                                          packing.strides.channel == 1, 2);

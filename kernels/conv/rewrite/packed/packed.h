@@ -29,7 +29,7 @@ struct Restatement {
   std::optional<Arrangement> x, w, y;
   // The part's. A copy's strides take the place of its tensor's.
   device::Shape shape;
-  bool splits = false;  // each input becomes the bf16 factors of its six products
+  bool splits = false;  // each input becomes bf16 parts
   bool repairs = false;
 };
 
