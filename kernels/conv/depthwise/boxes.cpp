@@ -128,21 +128,37 @@ int count_wavefronts(const Box& box, int element_bytes, int bytes,
   return wavefronts;
 }
 
-Work touch_work(const Box& box, int element_bytes, double requests) {
+i64 tiled_pitch(const Request& request) {
+  const Shape& shape = request.shape;
+  return (request.is_fprop() ? shape.dest_strides() : shape.extents.y_strides).spatial[0];
+}
+
+Work touch_work(const Box& box, int element_bytes, i64 pitch, double requests) {
   const int bytes = box.size[box.along] * element_bytes;
   const double pieces = static_cast<double>(box.size.product()) / box.size[box.along];
-  const int alignment = box.along == kChannel ? bytes : box.vector * element_bytes;
+  if (box.along == kChannel && box.size[kChannel] >= pitch && bytes < kLineBytes) {
+    // Whole pixels run on into each other.
+    const double lines = pieces * bytes / kLineBytes;
+    return {.instructions = requests,
+            .wavefronts = std::max(requests, lines),
+            .l2_bytes = pieces * bytes,
+            .pieces = lines};
+  }
+  const i64 alignment =
+      (box.along == kChannel ? std::gcd(box.size[kChannel], pitch) : box.vector) * element_bytes;
   // A sector that two blocks of channels share is moved twice, or written in parts.
-  const bool splits_sectors = box.along == kChannel && bytes % kSectorBytes != 0;
+  const bool splits_sectors =
+      box.along == kChannel && box.size[kChannel] < pitch && alignment % kSectorBytes != 0;
   return {.instructions = requests,
           .wavefronts = std::max(requests, pieces * ceil_div(bytes, kLineBytes)),
-          .l2_bytes = pieces * (bytes + kSectorBytes - std::gcd(alignment, kSectorBytes)),
+          .l2_bytes = pieces *
+                      static_cast<double>(bytes + kSectorBytes - std::gcd(alignment, kSectorBytes)),
           .pieces = splits_sectors ? 3 * pieces : pieces};
 }
 
-Work load_work(const Box& box, int threads, int element_bytes) {
+Work load_work(const Box& box, int threads, int element_bytes, i64 pitch) {
   const double requests = count_requests(box, threads);
-  Work work = touch_work(box, element_bytes, requests);
+  Work work = touch_work(box, element_bytes, pitch, requests);
   work.instructions += threads + 4.5 * requests;
   if (box.is_async(element_bytes)) return work;
   const i64 words = box.steps(threads).product() * ceil_div(box.vector * element_bytes, 4);
@@ -151,15 +167,17 @@ Work load_work(const Box& box, int threads, int element_bytes) {
                      .round_trips = static_cast<double>(ceil_div<i64>(words, kBatchRegisters))};
 }
 
-Work store_work(const Box& box, int threads, int element_bytes) {
+Work store_work(const Box& box, int threads, int element_bytes, i64 pitch) {
   const double requests = count_requests(box, threads);
   const int reads = box.pitch[box.along] == 1 ? ceil_div(box.vector, 4) : box.vector;
-  return touch_work(box, element_bytes, requests) +
+  return touch_work(box, element_bytes, pitch, requests) +
          Work{threads + (2 + reads + 0.5 * box.vector) * requests, box.vector * requests};
 }
 
 Work source_work(const Request& request, const Box& box, int threads) {
-  return load_work(box, threads, request.element_bytes()) + prologue_work(request, box, threads);
+  return load_work(box, threads, request.element_bytes(),
+                   request.shape.source_strides().spatial[0]) +
+         prologue_work(request, box, threads);
 }
 
 bool loads_async(const Request& request, const Box& source, const Box& dest) {

@@ -47,11 +47,15 @@ void lay_out(Box& box, int innermost, const Index& padding = {});
 int count_wavefronts(const Box& box, int element_bytes, int bytes,
                      const std::function<Index(int)>& place);
 
-// Of load_box() or store_box(), with `element_bytes` in the tensor.
-Work load_work(const Box& box, int threads, int element_bytes);
-Work store_work(const Box& box, int threads, int element_bytes);
+// Between the pixels of the tensor that tiled_box() is of.
+i64 tiled_pitch(const Request& request);
+
+// Of load_box() or store_box(), with `element_bytes` in the tensor, whose pixels are `pitch`
+// elements apart.
+Work load_work(const Box& box, int threads, int element_bytes, i64 pitch = 1);
+Work store_work(const Box& box, int threads, int element_bytes, i64 pitch);
 // The part of either that touches the tensor, in `requests` instructions.
-Work touch_work(const Box& box, int element_bytes, double requests);
+Work touch_work(const Box& box, int element_bytes, i64 pitch, double requests);
 // Of load_box() and await_source().
 Work source_work(const Request& request, const Box& box, int threads);
 // Whether cp.async brings all of a tile's inputs.

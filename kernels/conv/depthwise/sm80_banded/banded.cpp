@@ -101,7 +101,7 @@ CtaWork fprop_work(const Request& request, const Config& c) {
   const Work half_table = depthwise::load_work(c.filter, threads, 2);
   return {loop_work(warps * rows, mmas, high * c.source_blocks(shape, c.piece[0]), diagonals) +
               Work{warps * (80 + 2.5 * accumulators), warps * accumulators} +
-              depthwise::store_work(c.dest, threads, 2),
+              depthwise::store_work(c.dest, threads, 2, depthwise::tiled_pitch(request)),
           half_table + half_table, accumulators};
 }
 
@@ -114,7 +114,8 @@ CtaWork wgrad_work(const Request& request, const Config& c) {
       static_cast<double>(ceil_div<i64>(c.pieces(shape).with(kChannel, 1).product(), c.slots));
   const int loads = wide + c.filter_rows * (wide - 1 + c.source_blocks(shape, kSide));
   return {loop_work(warps * rounds, c.filter_rows * wide * halves, loads, 0) +
-              Work{warps * (40 + 20 * rounds)} + depthwise::load_work(c.dest, threads, 2),
+              Work{warps * (40 + 20 * rounds)} +
+              depthwise::load_work(c.dest, threads, 2, depthwise::tiled_pitch(request)),
           {warps * (accumulators + 100 * c.filter_rows),
            warps * (accumulators + kSide * c.filter_rows)},
           accumulators};

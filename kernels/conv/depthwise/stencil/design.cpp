@@ -153,6 +153,7 @@ class Designer {
   Work tile_work() {
     Config& c = config_;
     const int bytes = c.element_bytes, channels = c.run[kChannel];
+    const i64 pitch = tiled_pitch(request_);
     const auto outputs = static_cast<double>(c.run.product());
     const double runs = 1.0 * rounds_ * threads() / 32;
     const double passes = request_.is_fprop()
@@ -171,7 +172,7 @@ class Designer {
       const int vector = c.read_vector(c.run[0]) * channels;
       work.wavefronts += runs * outputs / vector * spread(c.dest, bytes, vector, own);
       work.instructions += runs * edge_instructions();
-      return work + load_work(c.dest, threads(), bytes);
+      return work + load_work(c.dest, threads(), bytes, pitch);
     }
     work.wavefronts += runs * passes * c.unrolled_taps(shape_) * channels;
     work.instructions +=
@@ -183,13 +184,13 @@ class Designer {
     }
     if (c.dest.size.product() != 0) {
       const int vector = c.innermost == 0 ? std::gcd(c.run[0], 4) : channels;
-      return work + store_work(c.dest, threads(), bytes) +
+      return work + store_work(c.dest, threads(), bytes, pitch) +
              Work{runs * outputs * (1 + 1.0 / vector),
                   runs * outputs / vector * spread(c.dest, 4, vector, own)};
     }
     const Box tile{.size = runs_ * c.run, .along = c.innermost, .vector = c.store_vector};
     work.instructions += runs * outputs * (1.5 + 0.5 / c.store_vector);
-    return work + touch_work(tile, bytes, runs * outputs / c.store_vector) +
+    return work + touch_work(tile, bytes, pitch, runs * outputs / c.store_vector) +
            moments_work(request_, c.moments_table(shape_), tile.size.product());
   }
 
