@@ -52,7 +52,7 @@ Config config_of(const Request& request, const Tiling& tiling = {}) {
 i64 count_steps(const Request& request) { return config_of(request).steps(request.shape); }
 
 std::vector<Tiling> arrangements(const Request& request) {
-  constexpr int kTransposingRegisters = 64;
+  constexpr int kTransposingRegisters = 80;
   constexpr int kPromotedSteps = 3;  // of twelve MMAs each
   std::vector<Tiling> all =
       hopper::arrangements(request, device::wgrad::count_row_blocks(request.shape), 1);
