@@ -190,8 +190,9 @@ TEST_F(ConvQuantized, AnInfinityReachesOnlyWhatItMeetsAndAmax) {
 TEST_F(ConvQuantized, AmaxIsOfTheStoredResultsAlone) {
   const auto cancel = [](HostData& data) {
     const Dims& w = data.call.problem.w.shape;
+    const std::int64_t terms = w.product() / w[0];
     for (std::int64_t k = 0; k < w[0]; ++k)
-      data.inputs.at(conv::kBias).set({k}, static_cast<double>(4 - w.product() / w[0]));
+      data.inputs.at(conv::kBias).set({k}, static_cast<double>(4 - terms));
     ASSERT_EQ(data.expected().at(conv::kAmax).at({0}), 4);
   };
   for (const auto& [source, output] : {std::pair{kE4M3, kF16}, {kI8, kI8}}) {
