@@ -235,6 +235,34 @@ TEST_F(ConvQuantized, AnyOperandMayBeMisaligned) {
   run_suite(cases, Coverage::kOneAlgorithm);
 }
 
+// Each kernel that can follow these rewrites, and the depthwise one, with each size of output.
+TEST_F(ConvQuantized, ThinLayers) {
+  constexpr std::string_view kTable =
+      "n, c, k, input, filter, stride, pad, groups, layout, passes\n"
+      "1, 3, 48, 19x24, 7, 2, 3, 1, channels_last, fwd_bias_residual\n"
+      "2, 32, 32, 9x12, 3, 1, 1, 8, channels_first, dgrad_bias_residual\n"
+      "1, 16, 16, 10x16, 5, 1, 2, 16, channels_last, fwd_bias_residual\n";
+  constexpr std::string_view kWays[] = {"depthwise",      "folded:halo",    "folded:mma",
+                                        "widened:planar", "widened:narrow", "widened:banded"};
+  for (const tools::Workload& row : tools::parse_table(std::string(kTable), "thin")) {
+    Problem bare = row.problem;
+    bare.epilogue = {};
+    for (const Problem& problem :
+         {quantized(row.problem, kI8, kI8, kAllScales),
+          quantized(row.problem, kE5M2, kF16, kAllScales), quantized(bare, kI8, kI32)}) {
+      const std::vector<conv::Candidate> ranked = conv::rank(problem, device);
+      for (const std::string_view way : kWays) {
+        const auto best = std::ranges::find_if(
+            ranked, [&](const conv::Candidate& each) { return each.name.starts_with(way); });
+        if (best == ranked.end()) continue;
+        add({.call = {problem}, .options = {.algorithm = best->name}, .exact = true});
+        cases.back().algorithm = way.substr(0, way.find(':'));
+      }
+    }
+  }
+  run_suite(cases);
+}
+
 TEST_F(ConvQuantized, EachPairOfTypesAtFullSize) {
   const std::vector<Problem> problems = layers(
       "3, 128, 192, 29x31, 3, 1, 1, fwd_bias_residual\n"

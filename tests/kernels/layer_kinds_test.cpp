@@ -143,6 +143,43 @@ TEST(LayerKinds, StrictF32GoesToTensorCoresThatAreFastEnough) {
     EXPECT_THAT(candidate.name, ::testing::ContainsRegex("^split:(halo|im2col|wgrad):"));
 }
 
+Problem in_8_bits(Problem problem, DataType type) {
+  problem.x.type = problem.w.type = problem.y.type = type;
+  return problem;
+}
+
+TEST(LayerKinds, EachKindOf8BitLayerGetsAFastAlgorithm) {
+  using enum DataType;
+  const Layer stem{
+      .x = {32, 3, 200, 240}, .w = {64, 3, 7, 7}, .window = {.stride = {2}, .pad_low = {3}}};
+  const Layer grouped{.x = {32, 256, 28, 20}, .w = {256, 8, 3, 3}, .window = {.groups = 32}};
+  const auto depthwise = [](std::int64_t taps) {
+    return depthwise_layer(Pass::kForward, Layout::kChannelsFirst, {32, 96, 56, 48}, taps);
+  };
+  const std::tuple<Layer, DataType, std::string_view, std::string> rows[] = {
+      {{}, kI8, "a100", "mma:"},
+      {{}, kE4M3, "sm_89", "mma:"},
+      {{}, kE4M3, "a100", "widened:"},
+      {{.layout = Layout::kChannelsFirst}, kI8, "a100", "to_nhwc:mma:"},
+      {stem, kI8, "h100", "folded:"},
+      {stem, kE4M3, "h100", "widened:planar:"},
+      {grouped, kI8, "h100", "widened:narrow:"},
+      {depthwise(3), kI8, "h100", "depthwise:"},
+      {depthwise(31), kI8, "h100", "widened:banded:"},
+  };
+  for (const auto& [layer, type, device, start] : rows) {
+    EXPECT_THAT(rank(in_8_bits(layer, type), DeviceInfo::named(device)).front().name,
+                ::testing::StartsWith(start));
+  }
+  EXPECT_EQ(refusal(in_8_bits(Layer{}, kE4M3), "a100", "mma"),
+            "needs sm_89 or later for e4m3, not sm_80");
+  for (const std::string_view algorithm : {"depthwise", "widened"}) {
+    EXPECT_EQ(refusal(in_8_bits(depthwise(32), kI8), "h100", algorithm), "");
+    EXPECT_THAT(refusal(in_8_bits(depthwise(33), kI8), "h100", algorithm),
+                HasSubstr("1024 terms of i8 exactly, not 1089"));
+  }
+}
+
 TEST(LayerKinds, PatchesAreRestatedAsRows) {
   Layer layer{.x = {32, 3, 192, 320}, .w = {384, 3, 16, 16}, .window = {.stride = {16}}};
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFilter, Pass::kBackwardData}) {

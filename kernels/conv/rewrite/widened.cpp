@@ -1,6 +1,5 @@
 #include "conv/launch/elementwise.h"
 #include "conv/launch/filter_copy.h"
-#include "conv/problem/layout.h"
 #include "conv/problem/refusals.h"
 #include "conv/rewrite/rewrite.h"
 
@@ -34,8 +33,10 @@ std::size_t scratch_bytes(const Request& request) {
 std::string refusal(const Request& request) {
   if (!request.is_8_bit()) return "serves 8-bit inputs";
   const device::Shape& shape = request.shape;
-  if (shape.c % kFewChannels == 0 && shape.k % kFewChannels == 0 &&
-      sm80_gemm_refusal(request).empty())
+  // No copy makes other layouts channels-last where the sizes change.
+  const bool has_vectors = shape.c % kVectorBytes == 0 && shape.k % kVectorBytes == 0 &&
+                           (shape.source_strides().channel == 1 || !request.runtime_shapes);
+  if (has_vectors && sm80_gemm_refusal(request).empty())
     return "the tensor cores take these channels in 8 bits";
   if (std::string why = f32_sums_refusal(request); !why.empty()) return why;
   if (filter_elements(request) > 1 << 30) return "counts the filter's elements in 30 bits";

@@ -41,11 +41,11 @@ KILN_INLINE void mma_sync(Accumulator<T> (&d)[4], const Vector<u32, 4>& a, u32 b
   asm("mma.sync.aligned.m16n8" name " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-#define KILN_MMA(id, type, accumulator, filter, mma, depth, ptx, ...) \
-  if constexpr (kSame<T, type>) KILN_MMA_AS(depth ".row.col.f32." ptx "." ptx ".f32", "+f");
+#define KILN_MMA(id, type, accumulator, filter, mma, depth, ptx, w_ptx, ...) \
+  if constexpr (kSame<T, type> && kSame<accumulator, float>)                 \
+    KILN_MMA_AS(depth ".row.col.f32." ptx "." w_ptx ".f32", "+f");
   KILN_MMA_ELEMENTS(KILN_MMA, )
-  if constexpr (kSame<T, E4M3>) KILN_MMA_AS("k32.row.col.f32.e4m3.e4m3.f32", "+f");
-  if constexpr (kSame<T, E5M2>) KILN_MMA_AS("k32.row.col.f32.e5m2.e4m3.f32", "+f");
+  KILN_8_BIT_ELEMENTS(KILN_MMA, )
   if constexpr (kSame<T, Int8>) KILN_MMA_AS("k32.row.col.s32.s8.s8.s32", "+r");
 #undef KILN_MMA
 #undef KILN_MMA_AS

@@ -9,9 +9,13 @@ KILN_INLINE u32 magnitude(float value) { return __float_as_uint(value) & 0x7ffff
 
 class Amax {
  public:
-  // Each atomic teaches the thread what others have found, so it soon needs no more.
+  // Atomics on one address queue up, so a thread first looks at what others have found. That may
+  // come from the L1, where it can only be too small. With no result, a warp's atomics become one.
   KILN_INLINE void raise(void* amax, u32 to) {
-    if (to > known_) known_ = larger(to, atomicMax(static_cast<u32*>(amax), to));
+    if (to <= known_) return;
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(known_) : "l"(amax));
+    if (to > known_) atomicMax(static_cast<u32*>(amax), to);
+    known_ = larger(known_, to);
   }
 
  private:

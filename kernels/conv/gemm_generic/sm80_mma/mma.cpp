@@ -18,8 +18,16 @@ constexpr tiled::Tile kTiles[] = {
     {32, 32, 64, 16, 16, 4},
 };
 
+double macs_per_clock(const Request& request) {
+  // For sm_90 and sm_100, ptxas makes conversions, two f16 MMAs and additions of one in fp8.
+  constexpr double kWhenConverted = 0.7;
+  const int major = request.device.arch.major;
+  const bool converts = request.element().filter == DataType::kE4M3 && (major == 9 || major == 10);
+  return rates_of(request.device).mma_macs_per_clock *
+         (converts ? kWhenConverted : 2.0 / request.element_bytes());
+}
+
 std::vector<Variant> variants(const Request& request) {
-  const double rate = rates_of(request.device).mma_macs_per_clock;
   // The count of work takes each tap's loads for whole lines. Short runs of channels are slower.
   const device::Shape& shape = request.shape;
   const bool has_short_runs =
@@ -27,7 +35,7 @@ std::vector<Variant> variants(const Request& request) {
   const KernelKind kind = has_short_runs && !is_pointwise(shape) ? KernelKind::kGenericGemmShortRuns
                                                                  : KernelKind::kGenericGemm;
   return tiled::variants(request, {"mma", "conv/gemm_generic/sm80_mma/kernel.cuh", kTiles, true,
-                                   rate * 2 / request.element_bytes(), kind});
+                                   macs_per_clock(request), kind});
 }
 
 // A stage has accumulators of its own, so a warp's tile is at most half as large.

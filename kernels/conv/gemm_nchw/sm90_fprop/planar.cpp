@@ -31,6 +31,7 @@ bool folds(const Shape& shape) {
 std::string refusal(const Request& request) {
   if (!request.is_fprop()) return "serves the forward pass and the data gradient";
   if (std::string why = sm90_refusal(request); !why.empty()) return why;
+  if (request.out.view.type == DataType::kI32) return "stores no i32";
   if (count_phases(request.shape) > kMaxPhases)
     return fmt::format("the strides make over {} phases", kMaxPhases);
   if (std::string why = nchw::refusal(request); !why.empty()) return why;
@@ -74,9 +75,10 @@ bool can_join_phases(const Request& request) {
          pixel_vector(request, 0) > 1;
 }
 
+// Staged results include those of pixels that don't exist, which amax must not see.
 bool can_stage(const Request& request) {
   return output_vector(request) == 1 && request.shape.dest_strides().spatial[0] == 1 &&
-         request.out.view.type == request.type;
+         request.out.view.type == request.type && !request.epilogue.amax;
 }
 
 // Alone, each phase would store single elements with gaps between them.
@@ -88,7 +90,7 @@ bool can_interleave(const Request& request) {
 // Where those would cost bank conflicts, the accumulators are transposed in shared memory instead.
 void choose_stores(Config& config, const Request& request) {
   const device::Walk across = device::walk_of(request.shape, 0);
-  config.channel_vector = output_vector(request);
+  config.channel_vector = std::min(output_vector(request), kVectorBytes / 2);
   while (config.channel_vector > 2 && config.columns % (4 * config.channel_vector) != 0)
     config.channel_vector /= 2;
   config.run = 1;
@@ -311,7 +313,10 @@ std::vector<Variant> variants(const Request& original) {
 
 }  // namespace
 
-extern const Algorithm kPlanar{
-    .name = "planar", .uses_tensor_cores = true, .refusal = refusal, .variants = variants};
+extern const Algorithm kPlanar{.name = "planar",
+                               .uses_tensor_cores = true,
+                               .quantizes = true,
+                               .refusal = refusal,
+                               .variants = variants};
 
 }  // namespace kiln::conv
