@@ -77,7 +77,8 @@ bool may_take(const conv::Algorithm& algorithm, const conv::Problem& problem) {
 }
 
 bool must_be_reached(const conv::Algorithm& algorithm, const Demand& demand) {
-  if (demand.quantized) return algorithm.takes_8_bit;
+  // `split` has the flag of all packed rewrites, but splits only f32.
+  if (demand.quantized) return algorithm.takes_8_bit && &algorithm != &conv::kSplit.algorithm;
   return &algorithm != &conv::kBiasSum && &algorithm != &conv::kWidened.algorithm &&
          (algorithm.fuses.prologue || serves_only_parts(algorithm.name));
 }
