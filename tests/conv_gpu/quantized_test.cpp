@@ -235,6 +235,19 @@ TEST_F(ConvQuantized, AnyOperandMayBeMisaligned) {
   run_suite(cases, Coverage::kOneAlgorithm);
 }
 
+// The sums rise past 2^24 by odd terms, and then fall to where f32 holds them.
+TEST_F(ConvQuantized, ALongFilterOfI8SumsExactly) {
+  add_for_each_kernel({.call = {quantized(layer("1, 1, 1, 3100, 3001, 1, 0, fwd"), kI8, kF32)},
+                       .exact = true,
+                       .edit = [](HostData& data) {
+                         tools::HostTensor& x = data.inputs.at(conv::kX);
+                         std::fill_n(x.data(), x.bytes(), std::byte{127});
+                         for (std::int64_t tap = 0; tap < 3001; ++tap)
+                           data.inputs.at(conv::kW).set({0, 0, tap}, tap < 1500 ? 127 : -125);
+                       }});
+  run_suite(cases);
+}
+
 // Each kernel that can follow these rewrites, and the depthwise one, with each size of output.
 TEST_F(ConvQuantized, ThinLayers) {
   constexpr std::string_view kTable =

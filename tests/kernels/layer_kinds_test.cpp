@@ -165,6 +165,7 @@ TEST(LayerKinds, EachKindOf8BitLayerGetsAFastAlgorithm) {
       {stem, kE4M3, "h100", "widened:planar:"},
       {grouped, kI8, "h100", "widened:narrow:"},
       {depthwise(3), kI8, "h100", "depthwise:"},
+      {audio_layer(Pass::kForward, 1, 2001, 1), kI8, "h100", "depthwise:"},
       {depthwise(31), kI8, "h100", "widened:banded:"},
   };
   for (const auto& [layer, type, device, start] : rows) {
@@ -173,10 +174,11 @@ TEST(LayerKinds, EachKindOf8BitLayerGetsAFastAlgorithm) {
   }
   EXPECT_EQ(refusal(in_8_bits(Layer{}, kE4M3), "a100", "mma"),
             "needs sm_89 or later for e4m3, not sm_80");
+  Problem most = in_8_bits(depthwise(32), kI8), more = in_8_bits(depthwise(33), kI8);
+  most.y.type = more.y.type = kI32;
   for (const std::string_view algorithm : {"depthwise", "widened"}) {
-    EXPECT_EQ(refusal(in_8_bits(depthwise(32), kI8), "h100", algorithm), "");
-    EXPECT_THAT(refusal(in_8_bits(depthwise(33), kI8), "h100", algorithm),
-                HasSubstr("1024 terms of i8 exactly, not 1089"));
+    EXPECT_EQ(refusal(most, "h100", algorithm), "");
+    EXPECT_THAT(refusal(more, "h100", algorithm), HasSubstr("1024 terms of i8 exactly, not 1089"));
   }
 }
 

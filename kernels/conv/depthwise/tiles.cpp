@@ -77,7 +77,10 @@ std::string refusal(const Request& request) {
   if (shape.c != 1) return fmt::format("needs one input channel in each group, not {}", shape.c);
   if (request.real_type() != DataType::kF32)
     return fmt::format("accumulates in f32, so doesn't take {}", to_string(request.type));
-  if (std::string why = f32_sums_refusal(request); !why.empty()) return why;
+  // The sums of a longer filter's sections are added exactly, but the total leaves as an f32.
+  if (std::string why = f32_sums_refusal(request);
+      !why.empty() && request.out.view.type == DataType::kI32)
+    return why;
   if (shape.extents.batch == 0) return "the batch is empty";
   constexpr i64 kMostStep = 1 << 10;
   for (int axis = 0; axis < device::kAxes; ++axis) {

@@ -29,10 +29,10 @@ std::string tensor_type_refusal(const Request& request) {
 }
 
 std::string f32_sums_refusal(const Request& request) {
-  constexpr i64 kMostTerms = 1 << 10;  // each of up to 2^14
   const i64 terms = request.shape.taps() * request.shape.source_channels();
-  if (request.type != DataType::kI8 || terms <= kMostTerms) return {};
-  return fmt::format("sums in f32, which holds {} terms of i8 exactly, not {}", kMostTerms, terms);
+  if (request.type != DataType::kI8 || terms <= kMostI8TermsInF32) return {};
+  return fmt::format("sums in f32, which holds {} terms of i8 exactly, not {}", kMostI8TermsInF32,
+                     terms);
 }
 
 std::string fusion_refusal(const Request& request) {

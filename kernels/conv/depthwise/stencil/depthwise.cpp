@@ -6,6 +6,7 @@
 
 #include "conv/depthwise/stencil/design.h"
 #include "conv/launch/algorithm.h"
+#include "conv/problem/refusals.h"
 
 namespace kiln::conv {
 namespace {
@@ -162,6 +163,9 @@ Variant variant_of(const Request& request, const Found& found, const RunCost& co
 }
 
 void add_variants(std::vector<Variant>& all, const Request& request, const Index& section) {
+  const i64 taps = depthwise::Tiling{.section = section}.taps(request.shape).product();
+  if (request.type == DataType::kI8 && taps * request.shape.source_channels() > kMostI8TermsInF32)
+    return;
   for (const Run& run : choose_runs(request, section)) {
     const std::vector<Index> tiles = choose_tiles(request, run);
     for (const auto& [threads, stages] : {std::pair{128, 1}, {128, 2}, {256, 1}, {256, 2}}) {

@@ -233,7 +233,10 @@ class Designer {
     if (request_.runtime_shapes && config_.tiling.sections(shape_).product() > 1)
       loading += 2 * static_cast<int>(config_.source.steps(threads()).product());
     if (sections_in_turn() > 1) loading += static_cast<int>(config_.run.product());
-    return std::max(cost_.registers, loading) + (request_.runtime_shapes ? 32 : 0);
+    const bool has_totals = sections_in_turn() > 1 && request_.type == DataType::kI8;
+    return std::max(cost_.registers, loading) +
+           (has_totals ? static_cast<int>(config_.run.product()) : 0) +
+           (request_.runtime_shapes ? 32 : 0);
   }
 
   const Request& request_;

@@ -116,6 +116,9 @@ class Fprop {
                                 bool has_run) const {
     constexpr Index kTaps = kSection;
     constexpr int kLastColumns = (Layer::kShape.axes[0].filter - 1) % kTaps[0] + 1;
+    // An f32 holds only one section's sum of i8 exactly.
+    constexpr int kRow = kColumns * kChannels, kTotals = kSame<In, Int8> ? kRows * kRow : 0;
+    int totals[kRows * kRow] = {};
 #pragma unroll 1
     for (u32 index = 0; index < kSections; ++index) {
       const Index section = Tiles::section_at(index), first = Tiles::first_tap(section);
@@ -130,7 +133,14 @@ class Fprop {
       } else {
         accumulate<kLastColumns>(acc, stage, at, taps);
       }
+#pragma unroll
+      for (int i = 0; i < kTotals; ++i) {
+        totals[i] += static_cast<int>(acc[i / kRow][i % kRow]);
+        acc[i / kRow][i % kRow] = 0;
+      }
     }
+#pragma unroll
+    for (int i = 0; i < kTotals; ++i) acc[i / kRow][i % kRow] = totals[i];
   }
 
   // With a channel multiplier, several channels of y share one of x, and dx sums over them.
