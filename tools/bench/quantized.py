@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--candidates", type=int, default=12, help="how many Kiln times for each row; 0 for all")
     add("--untuned", action="store_true", help="time only the cost model's choices")
     add("--peer-jobs", type=int, default=8, help="processes for cuDNN; 0 leaves it out")
-    add("--peer-seconds", type=float, default=20, help="for building one layer's cuDNN plans")
+    add("--peer-seconds", type=float, default=60, help="for building one layer's cuDNN plans")
     return parser.parse_args()
 
 
@@ -131,14 +131,26 @@ def markdown(rows: list[Json]) -> str:
         ratios.setdefault(row["suite"], []).append(gains + untuned_gains)
         times = [checked_us(twin), theirs, us, untuned]
         note = row["kernel"] if us else f"{row['status']}: {row.get('message', '')}"
-        lines.append([f"{row['suite']}/{row['name']}", *times, *gains, note])
+        plans = (
+            "{tried} of {listed}".format(**row["peer"]) if "tried" in row.get("peer", {}) else ""
+        )
+        lines.append([f"{row['suite']}/{row['name']}", *times, *gains, plans, note])
     means: list[list[object]] = [
         [suite, *(mean_of(list(column)) for column in zip(*values, strict=True))]
         for suite, values in ratios.items()
     ]
     over = ["Over 16 bits", "Over cuDNN"]
     summary = report.table(["Geometric mean", *over, *(f"{text}, untuned" for text in over)], means)
-    heading = ["Layer (us)", "16 bits", "cuDNN", "8 bits", "Untuned", *over, "Kernel"]
+    heading = [
+        "Layer (us)",
+        "16 bits",
+        "cuDNN",
+        "8 bits",
+        "Untuned",
+        *over,
+        "cuDNN's plans",
+        "Kernel",
+    ]
     return f"{summary}\n{report.table(heading, lines)}"
 
 

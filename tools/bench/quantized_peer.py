@@ -20,13 +20,10 @@ import cudnn  # after torch, which loads the library for it
 DTYPES = peer.DTYPES | {"e4m3": torch.float8_e4m3fn, "i8": torch.int8}
 DEVIATIONS = {"e4m3": 96, "i8": 32}  # as `kiln bench` fills these types
 LARGEST = {"e4m3": 448, "i8": 127}
-# The types of the convolution's sums, and of the tensor that holds them.
-SUMS = {
-    "e4m3": [("FAST_FLOAT_FOR_FP8", "FLOAT"), ("FLOAT", "FLOAT")],
-    "i8": [("INT32", "INT32"), ("INT32", "FLOAT")],
-}
-# cuDNN gets its best of these, with all the scales already multiplied into one.
-SCALINGS = ("none", "tensor", "channel")
+# The type of the sums, and whether a node scales them by one number. These are cuDNN's fastest
+# graphs: a scale for each channel costs a little more, and FLOAT sums of fp8 three times as much.
+SUMS = {"e4m3": "FAST_FLOAT_FOR_FP8", "i8": "INT32"}
+SCALED = {"e4m3": [True], "i8": [True, False]}  # other engines take the bare i8 convolution
 LARGEST_ERROR = 0.05  # root mean square, over the result's; truncating to i8 costs 0.03
 X, W, SCALE, Y = range(1, 5)
 
@@ -52,7 +49,7 @@ def random(shape: list[int], name: str) -> torch.Tensor:
 
 
 class Operands:
-    """One layer's tensors, with scales that keep an 8-bit result within its range."""
+    """One layer's tensors, with a scale that keeps an 8-bit result within its range."""
 
     def __init__(self, layer: Json) -> None:
         self.layer, kind = layer, layer["dtype"]
@@ -60,25 +57,19 @@ class Operands:
         self.y = channels_last(
             peer.output_shape(layer["input"], layer), DTYPES[layer["output_dtype"]]
         )
-        ones = [1] * self.x.dim()
         scale = 0.7 / (DEVIATIONS[kind] * math.sqrt(math.prod(layer["weight"][1:])))
-        each = channels_last([1, self.y.shape[1], *ones[2:]], torch.float32)
-        self.scales = {
-            "tensor": torch.full(ones, scale, device="cuda"),
-            "channel": each.uniform_(0.75 * scale, 1.25 * scale),
-        }
+        self.scale = torch.full([1] * self.x.dim(), scale, device="cuda")
 
-    def by_uid(self, scaling: str) -> dict[int, torch.Tensor]:
-        scale = {SCALE: self.scales[scaling]} if scaling != "none" else {}
-        return {X: self.x, W: self.w, Y: self.y} | scale
+    def by_uid(self, scaled: bool) -> dict[int, torch.Tensor]:
+        return {X: self.x, W: self.w, Y: self.y} | ({SCALE: self.scale} if scaled else {})
 
-    def error(self, scaling: str) -> float:
+    def error(self, scaled: bool) -> float:
         """Of the last image of y. TF32 holds each 8-bit value, so the reference is good to f32."""
         layer = self.layer
         window = layer["stride"], layer["pad_low"], layer["dilation"]
         rest = False, [0] * len(window[0]), 1
         right = torch.convolution(self.x[-1:].float(), self.w.float(), None, *window, *rest)
-        right *= self.scales.get(scaling, 1)
+        right *= self.scale if scaled else 1
         if largest := LARGEST.get(layer["output_dtype"]):
             right.clamp_(-largest, largest)
         return float((self.y[-1:].float() - right).norm() / right.norm())
@@ -88,7 +79,7 @@ class Operands:
 class Plan:
     graph: Any
     index: int
-    scaling: str
+    scaled: bool
     name: str
 
     def workspace(self) -> torch.Tensor:
@@ -97,7 +88,7 @@ class Plan:
 
     def run(self, operands: Operands, workspace: torch.Tensor) -> None:
         cudnn.set_stream(handle(), torch.cuda.current_stream().cuda_stream)
-        tensors = operands.by_uid(self.scaling)
+        tensors = operands.by_uid(self.scaled)
         self.graph.execute_plan_at_index(tensors, workspace, self.index, handle=handle())
 
     def time(self, sets: list[Operands], warmups: int = 2, runs: int = 7) -> float:
@@ -114,8 +105,8 @@ class Search:
     refusals: dict[str, str] = field(default_factory=dict)
 
 
-def make_graph(operands: Operands, scaling: str, sums: tuple[str, str]) -> Any:  # noqa: ANN401
-    layer, tensors, types = operands.layer, operands.by_uid(scaling), cudnn.data_type.__members__
+def make_graph(operands: Operands, scaled: bool) -> Any:  # noqa: ANN401
+    layer, tensors, types = operands.layer, operands.by_uid(scaled), cudnn.data_type.__members__
     graph = cudnn.pygraph(handle=handle(), compute_data_type=types["FLOAT"])
 
     def declare(uid: int) -> object:
@@ -123,6 +114,8 @@ def make_graph(operands: Operands, scaling: str, sums: tuple[str, str]) -> Any: 
         return graph.tensor(list(given.shape), list(given.stride()), given.dtype, uid=uid)
 
     shape, strides = list(operands.y.shape), list(operands.y.stride())
+    sums = types[SUMS[layer["dtype"]]]
+    between = types["INT32" if layer["dtype"] == "i8" else "FLOAT"]
     result = graph.conv_fprop(
         image=declare(X),
         weight=declare(W),
@@ -130,10 +123,10 @@ def make_graph(operands: Operands, scaling: str, sums: tuple[str, str]) -> Any: 
         post_padding=layer["pad_high"],
         stride=layer["stride"],
         dilation=layer["dilation"],
-        compute_data_type=types[sums[0]],
+        compute_data_type=sums,
     )
-    if scaling != "none":
-        result.set_dim(shape).set_stride(strides).set_data_type(types[sums[1]])
+    if scaled:
+        result.set_dim(shape).set_stride(strides).set_data_type(between)
         result = graph.mul(result, declare(SCALE), compute_data_type=types["FLOAT"])
     result.set_output(True).set_dim(shape).set_stride(strides).set_uid(Y)
     result.set_data_type(operands.y.dtype)
@@ -142,16 +135,18 @@ def make_graph(operands: Operands, scaling: str, sums: tuple[str, str]) -> Any: 
     return graph
 
 
-def list_plans(operands: Operands, scaling: str, sums: tuple[str, str]) -> list[Plan]:
+def list_plans(operands: Operands, scaled: bool) -> list[Plan]:
     """What heuristics A and B list, in turns, or else the fallbacks. None is built yet."""
 
     def listed_by(mode: object) -> Iterator[Plan]:
-        graph = make_graph(operands, scaling, sums)
+        graph = make_graph(operands, scaled)
         graph.create_execution_plans([mode])
         for index in range(graph.get_execution_plan_count()):
-            yield Plan(graph, index, scaling, graph.get_plan_name_at_index(index))
+            name = graph.get_plan_name_at_index(index)
+            yield Plan(graph, index, scaled, f"{'scaled' if scaled else 'bare'} {name}")
 
-    lists, failure = [], RuntimeError("the heuristics list no plan")
+    lists: list[list[Plan]] = []
+    failure = RuntimeError("the heuristics list no plan")
     for mode in (cudnn.heur_mode.A, cudnn.heur_mode.B, cudnn.heur_mode.FALLBACK):
         if mode == cudnn.heur_mode.FALLBACK and any(lists):
             break
@@ -172,18 +167,12 @@ def build(layer: Json, seconds: float) -> Search:
     """The plans that give the right result. After `seconds`, no more are built if there is one."""
     search, operands = Search(layer), Operands(layer)
     lists: list[list[Plan]] = []
-    operands.error("none")  # loads cuDNN's libraries, which is no part of the search
-    for scaling, sums in itertools.product(SCALINGS, SUMS[layer["dtype"]]):
-        if scaling == "none" and sums == ("INT32", "FLOAT"):
-            continue  # no tensor holds them
-        form = f"scale={scaling} sums={'/'.join(sums)}"
+    operands.error(False)  # loads cuDNN's libraries, which is no part of the search
+    for scaled in SCALED[layer["dtype"]]:
         try:
-            lists.append(list_plans(operands, scaling, sums))
+            lists.append(list_plans(operands, scaled))
         except RuntimeError as error:
-            search.refusals[form] = str(error)
-            continue
-        for plan in lists[-1]:
-            plan.name = f"{form} {plan.name}"
+            search.refusals["scaled" if scaled else "bare"] = str(error)
     search.listed = sum(map(len, lists))
     deadline = time.monotonic() + seconds
     for plan in in_turns(lists):
@@ -194,7 +183,7 @@ def build(layer: Json, seconds: float) -> Search:
             plan.graph.build_plan_at_index(plan.index)
             operands.y.zero_()
             plan.run(operands, plan.workspace())
-            if not (distance := operands.error(plan.scaling)) <= LARGEST_ERROR:
+            if not (distance := operands.error(plan.scaled)) <= LARGEST_ERROR:
                 raise RuntimeError(f"its result is off by {distance:.2g}")
             search.plans.append(plan)
         except Exception as error:
@@ -208,7 +197,7 @@ def time_best(search: Search) -> Json:
     if not search.plans:
         return result
     sets = [Operands(search.layer)]
-    size = sum(tensor.nbytes for tensor in sets[0].by_uid("none").values())
+    size = sum(tensor.nbytes for tensor in sets[0].by_uid(False).values())
     sets += [Operands(search.layer) for _ in range(peer.set_count(size) - 1)]
     times = {}
     for plan in search.plans:
