@@ -59,7 +59,9 @@ def choice(note):
 BEFORE = {
     "group norm": (BOUNDED, lambda x, g, b: F.silu(F.group_norm(copied(x), 4, g, b))),
     "instance norm": (BOUNDED, lambda x, g, b: F.leaky_relu(F.instance_norm(x), 3)),
-    "modulated": (BOUNDED, lambda x, g, b: F.group_norm(x, 1) * each(b.expand(2, C)) - 5 * each(g)),
+    "shifted": (BOUNDED, lambda x, g, b: F.group_norm(x, 1) * each(b) - 5 * each(g)),
+    "modulated": (MEASURED, lambda x, g, b: F.group_norm(x, 1) * each(torch.stack([g, b]))),
+    "other silu": (BOUNDED, lambda x, g, b: (v := F.group_norm(x, 4, g)) / (1 + (-v).exp())),
     "layer's norm": (BOUNDED, lambda x, g, b: F.silu(F.normalize(copied(x), dim=1) * each(g))),
     "lone norm": (BOUNDED, lambda x, g, b: F.layer_norm(x.movedim(1, 3), [C]).movedim(3, 1)),
     "two norms": (BOUNDED, lambda x, g, b: torch.cat([F.group_norm(x, 4, s) for s in (g, b)], 3)),
@@ -94,6 +96,12 @@ def test_an_infinity_shows_and_spares_the_other_images():
     got = rewritten(function, fp8=always_gains).call(x, *rest)
     assert not got[0, :, :2, :2].isfinite().any()
     assert error(got[1:], function(x, *rest)[1:]) < 2 * ROUNDING
+
+
+def test_an_infinite_weight_of_a_norm_shows():
+    function, (w, g, b) = sandwich(BEFORE["group norm"][1]), weights()
+    b[0] = math.inf
+    assert not rewritten(function, fp8=always_gains).call(image(4, 4), w, g, b).isfinite().any()
 
 
 def test_zeros_stay_zeros():
@@ -217,6 +225,13 @@ def test_the_cost_model_moves_a_large_layer_and_not_a_small_one():
         y = torch.compile(model, backend="kiln", options=FP8, dynamic=False)(x)
         assert last_choices()[1].startswith(BOUNDED if moves else "the cost model expects")
         assert distance(y, model(x)) < 2 * ROUNDING
+
+
+@pytest.mark.usefixtures("gpu", "fresh_compiler")
+def test_what_rounding_takes_past_a_bound_saturates():
+    narrow = torch.compile(lambda x: (2 * x).to(torch.float8_e4m3fn), backend="kiln")
+    got = narrow(torch.tensor([240, -1e9, math.nan], device=DEVICE)).float().tolist()
+    assert got[:2] == [448, -448] and math.isnan(got[2])
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -35,21 +35,14 @@ from kiln.torch._fused import Activation, Layer
 _MOST_VALUES = 2**23
 
 
-def where_finite(tensor: Node, values: Node, otherwise: float) -> Node:
-    """With no aten.full, since freezing folds nothing that follows from one."""
-    finite = call(aten.lt.Scalar, call(aten.abs.default, tensor), math.inf)
-    return call(aten.where.ScalarOther, finite, values, otherwise)
-
-
-def largest_finite(tensor: Node) -> Node:
-    """Its magnitude, as f32 of shape (1). One image's infinity must not spoil the others."""
-    finite = where_finite(tensor, call(aten.abs.default, tensor), 0.0)
-    largest = call(aten.amax.default, finite, list(range(fake(tensor).dim())))
-    return converted(call(aten.reshape.default, largest, [1]), torch.float32)
+def largest(tensor: Node) -> Node:
+    """Its magnitude, as f32 of shape (1)."""
+    found = call(aten.amax.default, call(aten.abs.default, tensor), list(range(fake(tensor).dim())))
+    return converted(call(aten.reshape.default, found, [1]), torch.float32)
 
 
 def _largest(vector: Vector) -> Vector:
-    return Vector(abs(vector.factor), vector.node and largest_finite(vector.node))
+    return Vector(abs(vector.factor), vector.node and largest(vector.node))
 
 
 def _after_affine(bound: Vector, affine: Affine) -> Vector:
@@ -106,7 +99,7 @@ def _of_channel_norm(result: Node) -> Vector | None:
 
 
 def bound_of(node: Node, dtype: torch.dtype) -> Vector | None:
-    """No finite element is larger, but for rounding. Its node, if any, has one value."""
+    """No element is larger, but for rounding. Its node, if any, has one value."""
     if norm := node.meta.get(GROUP_NORM):
         return _of_group_norm(node, norm)
     if spread := normalisation(node):
@@ -119,7 +112,10 @@ def bound_of(node: Node, dtype: torch.dtype) -> Vector | None:
     step = step_before(node, dtype) if fake(node).dim() > 2 else None
     if not step:
         return _of_channel_norm(node)
-    if step.kind is Kind.RESIDUAL or not (bound := bound_of(step.source, dtype)):
+    # With values for each image, one image's infinity would spoil the bound for all.
+    if step.kind is Kind.RESIDUAL or step.per_image:
+        return None
+    if not (bound := bound_of(step.source, dtype)):
         return None
     if step.kind is Kind.FUNCTION:
         return _after_activation(bound, named([step]))

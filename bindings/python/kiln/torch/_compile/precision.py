@@ -11,7 +11,8 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from kiln.torch._compile.bounds import bound_of, largest_finite, where_finite
+from kiln.torch._compile.activations import named
+from kiln.torch._compile.bounds import bound_of, largest
 from kiln.torch._compile.nodes import (
     aten,
     call,
@@ -23,9 +24,10 @@ from kiln.torch._compile.nodes import (
 from kiln.torch._compile.prologues import with_border, with_prologue
 from kiln.torch._compile.sensitivity import reason_to_keep
 from kiln.torch._compile.site import Site
+from kiln.torch._compile.steps import Kind, step_before
 from kiln.torch._compile.vectors import Vector
 from kiln.torch._compile.views import uncopied
-from kiln.torch._fused import Layer, Quantization
+from kiln.torch._fused import Activation, Layer, Quantization
 
 Estimate = Callable[[Layer[Node]], float]  # in microseconds
 
@@ -38,27 +40,41 @@ _BYTES_PER_US, _KERNEL_US = 2.6e6, 2.0
 _LEAST_GAIN = 0.1  # less isn't worth the rounding
 
 
-def _scale_for(largest: Node) -> Node:
-    return call(aten.clamp_min.default, call(aten.mul.Tensor, largest, 1 / _LARGEST), _LEAST_SCALE)
+def _scale_for(peak: Node) -> Node:
+    return call(aten.clamp_min.default, call(aten.mul.Tensor, peak, 1 / _LARGEST), _LEAST_SCALE)
 
 
 def _rounded(values: Node, scale: Node | float) -> Node:
-    """The clamp takes up what rounding adds to a bound. An infinity, which e4m3 lacks, is NaN."""
-    wide = converted(values, torch.float32)
+    """With no clamp, which would slow the kernel by a quarter: a GPU's conversion saturates."""
     inverse = call(aten.reciprocal.default, scale) if isinstance(scale, Node) else 1 / scale
-    scaled = call(aten.mul.Tensor, wide, inverse)
-    scaled = call(aten.clamp_max.default, call(aten.clamp_min.default, scaled, -_LARGEST), _LARGEST)
-    return converted(where_finite(wide, scaled, math.nan), _E4M3)
+    return converted(call(aten.mul.Tensor, converted(values, torch.float32), inverse), _E4M3)
+
+
+def _where_finite(tensor: Node, otherwise: float) -> Node:
+    finite = call(aten.lt.Scalar, call(aten.abs.default, tensor), math.inf)
+    return call(aten.where.ScalarOther, finite, tensor, otherwise)
+
+
+def _with_quick_silu(x: Node, dtype: torch.dtype) -> Node:
+    """Some versions decompose it with an exact exp, which takes longer than the memory traffic."""
+    step = step_before(x, dtype)
+    if not step or step.kind is not Kind.FUNCTION or named([step]) != Activation("silu"):
+        return x
+    wide = converted(step.source, torch.float32)
+    return call(aten.mul.Tensor, wide, call(aten.sigmoid.default, wide))
 
 
 def _in_fp8(layer: Layer[Node], dtype: torch.dtype, bound: Vector | None) -> Layer[Node]:
     # Neither is rounded to 16 bits on the way.
     x, weight = uncopied(layer.x, dtype), uncopied(layer.weight, dtype)
-    largest = bound.value() if bound else largest_finite(x)
-    if isinstance(largest, Node):
-        source_scale, number = _scale_for(largest), 1.0
+    if bound:
+        x, peak = _with_quick_silu(x, dtype), bound.value()
+    else:  # an infinity must neither spoil the scale nor saturate unseen
+        x, peak = _where_finite(x, math.nan), largest(_where_finite(x, 0.0))
+    if isinstance(peak, Node):
+        source_scale, number = _scale_for(peak), 1.0
     else:
-        source_scale, number = None, max(largest / _LARGEST, _LEAST_SCALE)
+        source_scale, number = None, max(peak / _LARGEST, _LEAST_SCALE)
     others = [axis for axis in range(fake(weight).dim()) if axis != int(layer.transposed)]
     peaks = call(aten.amax.default, call(aten.abs.default, weight), others, True)
     filter_scale = _scale_for(converted(peaks, torch.float32))
