@@ -20,7 +20,7 @@ constexpr tiled::Tile kTiles[] = {
 
 double macs_per_clock(const Request& request) {
   // For sm_90 and sm_100, ptxas makes conversions, two f16 MMAs and additions of one in fp8.
-  constexpr double kWhenConverted = 0.7;
+  constexpr double kWhenConverted = 0.8;
   const int major = request.device.arch.major;
   const bool converts = request.element().filter == DataType::kE4M3 && (major == 9 || major == 10);
   return rates_of(request.device).mma_macs_per_clock *
