@@ -315,11 +315,13 @@ TEST_F(ConvQuantized, LongSumsAtFullSize) {
     }
   };
   for (const Problem& problem : layers("1, 512, 128, 12x12, 3, 1, 1, fwd\n"
-                                       "1, 1280, 64, 3x6x6, 3, 1, 1, fwd\n")) {
+                                       "1, 1280, 64, 3x6x6, 3, 1, 0, fwd\n"
+                                       "1, 768, 64, 9x9, 7, 1, 0, fwd\n")) {
     for (const DataType source : {kE4M3, kI8}) {
       Case test{.call = {quantized(problem, source, kF32)}, .fill = Fill::kGaussian};
       add_for_each_kernel(test);
       test.edit = drop_signs;
+      test.options.runtime_shapes = true;  // so that no split shortens the sum
       add_for_each_kernel(test);
     }
   }

@@ -1,8 +1,5 @@
 // What the Hopper kernels' fp8 sums lose beside f64 sums of the same e4m3 values, as the norm of
 // the errors over that of the results, in 4,096 outputs of f32. It prints a CSV table.
-//
-// `unsplit` is Kiln's kernel where it leaves each sum to one block, as in a large layer.
-// `promoted` is the same, made to add short runs of the sum in f32.
 #include <fmt/format.h>
 
 #include <span>
@@ -44,10 +41,10 @@ HostData data_for(const conv::Problem& problem, const Signs& signs) {
 }
 
 conv::Executable unsplit(KernelManager& manager, const conv::Problem& problem,
-                         std::string_view algorithm, bool promotes) {
+                         std::string_view algorithm) {
   // A plan for any size never splits a sum.
-  conv::Request request = conv::make_request(problem, manager.device(), {.runtime_shapes = true});
-  request.promotes = promotes;
+  const conv::Request request =
+      conv::make_request(problem, manager.device(), {.runtime_shapes = true});
   const conv::Choice choice = conv::rank_choices(request, algorithm).front();
   return {manager, choice.name(), choice.build(request).value()};
 }
@@ -67,19 +64,18 @@ double error_of(const conv::Executable& executable, const HostData& data) {
 
 void measure(std::string_view algorithm) {
   KernelManager manager({.tune = false});
-  fmt::print("depth,data,unsplit,promoted,candidate\n");
+  fmt::print("depth,data,error,candidate\n");
   for (const Workload& row : parse_table(kLayers, "layers")) {
     conv::Problem problem = row.problem;
     problem.x.type = problem.w.type = DataType::kE4M3;
     problem.y.type = DataType::kF32;
     problem.epilogue = {};
     problem = conv::validated(problem);
-    const conv::Executable plain = unsplit(manager, problem, algorithm, false);
-    const conv::Executable promoted = unsplit(manager, problem, algorithm, true);
+    const conv::Executable executable = unsplit(manager, problem, algorithm);
     for (const Signs& signs : kSigns) {
       const HostData data = data_for(problem, signs);
-      fmt::print("{},{},{:.2e},{:.2e},{}\n", problem.w.shape.product() / problem.w.shape[0],
-                 signs.name, error_of(plain, data), error_of(promoted, data), plain.name());
+      fmt::print("{},{},{:.2e},{}\n", problem.w.shape.product() / problem.w.shape[0], signs.name,
+                 error_of(executable, data), executable.name());
     }
   }
 }

@@ -68,17 +68,20 @@ ReferenceValue ReferenceScales::amax_of(std::span<const ReferenceValue> results)
 //     This allows seven times that.
 //   - Terms of the total's sign are in excess by about sqrt(terms) * total / norm.
 //   - The results' cuts all shrink the sum.
+//
+// No run in the tensor cores has over kRun terms, and the runs' errors add up to no more than one
+// run would have with the whole sum's norm and total.
 double fp8_sum_error(const Problem& problem, const ReferenceSum& sum, bool integers) {
-  constexpr double kCut = 0x1p-13, kStep = 32;
+  constexpr double kCut = 0x1p-13, kStep = 32, kRun = 2304;
   const double norm = std::sqrt(sum.squares), total = std::abs(sum.value);
-  const double root = std::sqrt(sum.terms);
+  const double terms = std::min(sum.terms, kRun);
   // No partial sum exceeds that of all the terms of one sign.
-  if (norm == 0 || (integers && (root * norm + total) / 2 < 1 / kCut)) return 0;
+  if (norm == 0 || (integers && (std::sqrt(sum.terms) * norm + total) / 2 < 1 / kCut)) return 0;
   // A tap's channels may be padded to whole steps.
   const auto channels =
       static_cast<double>(source_of(problem).shape[1]) / static_cast<double>(problem.window.groups);
-  const double steps = sum.terms / channels * std::ceil(channels / kStep);
-  const double cuts = std::min(root * (3 + total / norm), sum.terms) + steps;
+  const double steps = terms / channels * std::ceil(channels / kStep);
+  const double cuts = std::min(std::sqrt(terms) * (3 + total / norm), terms) + steps;
   return cuts * kCut * (norm + total);
 }
 

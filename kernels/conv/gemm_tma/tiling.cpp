@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <limits>
 #include <numeric>
 
 #include "conv/launch/occupancy.h"
 #include "conv/launch/tensor_maps.h"
 #include "conv/problem/layout.h"
 #include "conv/problem/refusals.h"
+#include "device/core/phases.h"
 
 namespace kiln::conv::hopper {
 namespace {
@@ -19,7 +21,9 @@ constexpr int kMaxStages = 16;
 constexpr int kLeastStages = 3;
 constexpr int kStreamingStages = 2;  // of a second filter, which loads behind the epilogue
 constexpr int kPromotedSteps = 8;
-constexpr int kMostFp8Depth = 32768, kFp8Run = 2304;
+// fp8's wgmma cuts what it adds to 14 bits, towards zero. This many terms of one sign lose 3.8%,
+// which is what rounding them to e4m3 costs ordinary data.
+constexpr int kFp8Run = 2304;
 
 // It has no division, and calls only functions of an instruction or two.
 bool is_cheap(std::string_view expression) {
@@ -53,13 +57,17 @@ bool stages_whole_tile(const Request& request) {
   return request.channel_norm || request.derivative;
 }
 
-// fp8's wgmma keeps some 14 bits of a sum, so a long one goes in runs.
-int run_of(const Request& request) {
-  if (request.promotes) return kPromotedSteps;
-  if (!request.is_8_bit() || request.type == DataType::kI8) return 0;
-  const device::Shape& shape = request.shape;
-  const i64 depth = ceil_div(shape.taps(), count_phases(shape)) * shape.source_channels();
-  return depth > kMostFp8Depth ? kFp8Run / chunk_bytes(request) : 0;
+// Of the phase that has most.
+i64 most_taps(const device::Shape& shape) {
+  i64 taps = 1;
+  for (int axis = 0; axis < device::kAxes; ++axis) {
+    const device::Walk walk = device::walk_of(shape, axis);
+    int most = 0;
+    for (int phase = 0; phase < walk.phases; ++phase)
+      most = std::max(most, device::phase_of(shape, walk, axis, phase).taps);
+    taps *= most;
+  }
+  return taps;
 }
 
 // Enough not to spill. Run-time sizes and strides take registers, as does each block's bias.
@@ -70,7 +78,7 @@ int spare_registers(const Request& request, int blocks) {
           : request.epilogue.residual ? 8
                                       : 0) +
          (request.second ? 16 + 4 * blocks : 0) + (request.sums_pixels() ? 8 : 0) +
-         (request.epilogue.amax ? 8 : 0);
+         (request.epilogue.amax ? 8 : 0) + (request.type == DataType::kI8 ? 8 : 0);
 }
 
 int prologue_registers(const Request& request) {
@@ -201,7 +209,7 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
                     .pingpong = pingpong,
                     .blocks = blocks,
                     .producers = producers + (request.second ? 1 : 0)};
-      tiling.run = run_of(request);
+      tiling.run = request.promotes ? kPromotedSteps : 0;
       tiling.spare_registers = spare_registers(request, blocks);
       const int padded = round_up(row_blocks, tiling.tile_blocks());
       // A pair's tile must hold every middle channel, and a norm's every channel.
@@ -216,6 +224,19 @@ std::vector<Tiling> arrangements(const Request& request, int row_blocks, int pro
   }
   if (request.prologue) add_transformers(tilings, prologue_registers(request));
   return tilings;
+}
+
+int longest_run(const Request& request) {
+  if (request.element().filter != DataType::kE4M3) return std::numeric_limits<int>::max();
+  return kFp8Run / std::min(chunk_bytes(request), request.shape.source_channels());
+}
+
+int run_of(const Request& request, const Tiling& tiling, int taps) {
+  if (tiling.run > 0) return ceil_div(tiling.run, taps);
+  const int run = longest_run(request) / taps;
+  const i64 chunks = ceil_div<i64>(i64{request.shape.source_channels()} * request.element_bytes(),
+                                   chunk_bytes(request));
+  return ceil_div<i64>(most_taps(request.shape) / taps * chunks, tiling.split) > run ? run : 0;
 }
 
 bool is_viable(const Tiling& tiling, const TileCounts& tiles, i64 steps) {

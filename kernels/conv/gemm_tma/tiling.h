@@ -27,6 +27,11 @@ std::string pointwise_refusal(const Request& request);
 // Columns, stages and staging are left to the caller.
 std::vector<Tiling> arrangements(const Request& request, int row_blocks, int producers);
 
+// How many chunks of channels the tensor cores may sum by themselves. Only fp8 has a limit.
+int longest_run(const Request& request);
+// Tiling::run for one of those arrangements, in an fprop whose steps are a chunk at `taps` taps.
+int run_of(const Request& request, const Tiling& tiling, int taps);
+
 // Makes two of each: its transformers fill up the producers' warpgroup, or that and another.
 void add_transformers(std::vector<Tiling>& tilings, int registers);
 

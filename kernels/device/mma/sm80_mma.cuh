@@ -37,16 +37,24 @@ KILN_INLINE Vector<u32, 4> to_operand(Vector<u32, 4> fragment) {
 template <class T>
 KILN_INLINE void mma_sync(Accumulator<T> (&d)[4], const Vector<u32, 4>& a, u32 b0, u32 b1) {
   static_assert(kHasMma<T>);
-#define KILN_MMA_AS(name, sum)                                                               \
+#define KILN_MMA_AS(name, sum, d)                                                            \
   asm("mma.sync.aligned.m16n8" name " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-#define KILN_MMA(id, type, accumulator, filter, mma, depth, ptx, w_ptx, ...) \
-  if constexpr (kSame<T, type> && kSame<accumulator, float>)                 \
-    KILN_MMA_AS(depth ".row.col.f32." ptx "." w_ptx ".f32", "+f");
-  KILN_MMA_ELEMENTS(KILN_MMA, )
-  KILN_8_BIT_ELEMENTS(KILN_MMA, )
-  if constexpr (kSame<T, Int8>) KILN_MMA_AS("k32.row.col.s32.s8.s8.s32", "+r");
+#define KILN_MMA(id, type, accumulator, filter, mma, depth, ptx, w_ptx, transposes, d) \
+  if constexpr (kSame<T, type>) KILN_MMA_AS(depth ".row.col.f32." ptx "." w_ptx ".f32", "+f", d);
+  if constexpr (kSame<T, Int8>) {
+    KILN_MMA_AS("k32.row.col.s32.s8.s8.s32", "+r", d);
+  } else if constexpr (sizeof(T) == 1) {
+    // Ada's tensor cores keep as few bits of an fp8 sum as Hopper's, so ordinary cores add the
+    // steps.
+    float step[4] = {};
+    KILN_8_BIT_ELEMENTS(KILN_MMA, step)
+#pragma unroll
+    for (int i = 0; i < 4; ++i) d[i] += step[i];
+  } else {
+    KILN_MMA_ELEMENTS(KILN_MMA, d)
+  }
 #undef KILN_MMA
 #undef KILN_MMA_AS
 }

@@ -48,6 +48,8 @@ std::string refusal(const Request& request) {
     return fmt::format("a halo of {}x{} leaves no room for a tile", reach(shape, 1),
                        reach(shape, 0));
   }
+  if (plane_taps(shape) > hopper::longest_run(request))
+    return "a plane of the filter has more terms than the tensor cores may sum in fp8";
   if (std::string why = hopper::tma_refusal(request, hopper::Activations::source(shape));
       !why.empty())
     return why;
@@ -175,10 +177,11 @@ std::vector<Variant> variants(const Request& request) {
   for (const Tiling& arrangement : hopper::arrangements(
            request, ceil_div(shape.dest_channels(), device::hopper::kBlockRows), 2)) {
     if (arrangement.multicast == hopper::Multicast::kColumns) continue;
+    const int run = hopper::run_of(request, arrangement, plane_taps(shape));
     for (Config config : shapes) {
       config.tiling = arrangement;
       config.tiling.columns = config.columns();
-      config.tiling.run = ceil_div<int>(arrangement.run, plane_taps(shape));
+      config.tiling.run = run;
       const auto tiles = count_tiles(shape, config);
       const int patches = count_patches(request, config);
       if (!hopper::is_viable(config.tiling, tiles, patches) || !fit(config, request)) continue;

@@ -84,6 +84,7 @@ std::vector<Variant> variants(const Request& request) {
   Finalists<Config> finalists;
   for (Tiling tiling : hopper::arrangements(
            request, ceil_div(shape.dest_channels(), device::hopper::kBlockRows), 1)) {
+    tiling.run = hopper::run_of(request, tiling, 1);
     for (tiling.columns = grain; tiling.columns <= widest; tiling.columns += grain) {
       Config config{.tiling = tiling, .chunk_bytes = chunk_bytes, .by_image = by_image};
       const auto tiles = count_tiles(shape, config);
