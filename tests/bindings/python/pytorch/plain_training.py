@@ -121,7 +121,7 @@ def rewritten(model, dynamic=False):
     result = SimpleNamespace(notes=[], graphs=[])
 
     def partition(module, inputs, **options):
-        compilation = backend._Compilation(frozen=False)
+        compilation = backend._Compilation(frozen=False, fp8=False)
         with mock.patch.object(trust, "_doubt", return_value=""):
             compilation.fuse(module.graph)
         module.graph.lint()
