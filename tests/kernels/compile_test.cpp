@@ -113,10 +113,27 @@ TEST(Compile, Derivatives) {
 
 TEST(Compile, FilterAndBiasGradients) {
   const Layer bias{.pass = Pass::kBackwardBias, .x = {64, 128, 28, 28}};
+  Layer strict = kFilter, tf32 = kFilter;
+  strict.type = tf32.type = DataType::kF32;
+  tf32.math = MathMode::kAllowTf32;
   expect_clean("h100", {{kFilter, "wgrad", "split_k"},
+                        {tf32, "wgrad", "transform3"},
+                        {tf32, "wgrad", "transform7", true},
+                        {strict, "split"},
                         {kFilter, "wgrad", "split"},
                         {kFilter, "wgrad", "", true},
                         {bias, "bias_sum", "split_k"}});
+}
+
+TEST(Compile, Pointwise) {
+  Layer layer{.x = {64, 256, 28, 28},
+              .w = {512, 256, 1, 1},
+              .window = {},
+              .layout = Layout::kChannelsFirst};
+  Layer data = layer;
+  data.pass = Pass::kBackwardData;
+  layer.epilogue = {.bias = true, .scale = true, .residual = static_cast<Problem>(layer).y};
+  expect_clean("h100", {{layer, "pointwise", "x256/wg2"}, {data, "pointwise", "pingpong"}});
 }
 
 TEST(Compile, Planar) {

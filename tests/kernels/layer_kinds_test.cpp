@@ -84,6 +84,8 @@ TEST(LayerKinds, EachKindOfLayerGetsItsOwnAlgorithm) {
   EXPECT_EQ(best(grouped, "h100"), "narrow");
   Layer first{
       .x = {64, 128, 40, 64}, .w = {64, 128, 1, 1}, .window = {}, .layout = Layout::kChannelsFirst};
+  EXPECT_EQ(best(first, "h100"), "pointwise");
+  first.x = {64, 128, 42, 62};
   EXPECT_EQ(best(first, "h100"), "planar");
   first.x = {1, 128, 1, 1};
   first.type = DataType::kF32;
@@ -214,6 +216,22 @@ TEST(LayerKinds, AHeadsFilterGradientIsSwappedUnlessRuledOut) {
       EXPECT_THAT(refusal(head, "h100", "swapped"), HasSubstr("needs padding"));
     }
   }
+}
+
+TEST(LayerKinds, ChannelsLastTf32FilterGradientsGoToWgmma) {
+  const Layer layer{.pass = Pass::kBackwardFilter,
+                    .type = DataType::kF32,
+                    .x = {16, 320, 24, 20},
+                    .w = {320, 320, 3, 3},
+                    .math = MathMode::kAllowTf32};
+  EXPECT_EQ(best(layer, "h100"), "wgrad");
+}
+
+// A block of 8 would split a sector of every other pixel.
+TEST(LayerKinds, DepthwiseTilesTakeShortPixelsWhole) {
+  Layer layer = depthwise_layer(Pass::kForward, Layout::kChannelsLast, {48, 12, 120, 96}, 3);
+  layer.type = DataType::kF32;
+  EXPECT_THAT(rank(layer, DeviceInfo::named("h100"))[0].name, HasSubstr("tile1x12x"));
 }
 
 TEST(LayerKinds, OddRowsOfHalvesAreReadInVectors) {

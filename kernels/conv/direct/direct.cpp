@@ -68,12 +68,12 @@ std::vector<Variant> variants(const Request& request) {
   if (!request.is_fprop()) macs += 4 * threads;
   // A data gradient tests every tap at every pixel, though few may reach it.
   if (request.shape.transposed()) macs += 0.3 * threads * static_cast<double>(request.shape.taps());
-  // The rate holds while the caches do. Beyond that it has measured up to 50 times worse.
-  if (constexpr double kRealWork = 1e6; macs > kRealWork) macs *= 16;
   const double clocks =
       macs * kClocksPerMac / std::min(kThreadsToFillAnSm * request.device.sm_count, threads);
   const Cost cost(request.device, {KernelKind::kDirect, clocks, request.bytes_moved()});
-  return {{"plain", cost, 0, build}};
+  // The rate holds while the caches do. Beyond that it has measured up to 50 times worse.
+  constexpr double kRealWork = 1e6;
+  return {{.config = "plain", .cost = cost, .build = build, .is_last_resort = macs > kRealWork}};
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ struct Variant {
   std::function<std::optional<Steps>(const Request&)> build;
   // It computes again the outputs that its fast path got wrong, so its time depends on the data.
   bool repairs = false;
+  bool is_last_resort = false;  // it ranks after all that aren't, whatever its cost
 };
 
 enum class Serves { kSingles, kPairs, kBoth };

@@ -13,7 +13,9 @@
 namespace kiln::conv {
 namespace {
 
-double estimate_of(const Choice& choice) { return choice.variant.cost.us(); }
+std::pair<bool, double> rank_of(const Choice& choice) {
+  return {choice.variant.is_last_resort, choice.variant.cost.us()};
+}
 
 const Algorithm& find_algorithm(std::string_view name) {
   std::string known;
@@ -50,6 +52,7 @@ Variant rewritten(const Rewrite& rewrite, const Request& request,
     all.cost += choice.variant.cost;
     all.workspace = std::max(all.workspace, choice.variant.workspace);
     all.repairs |= choice.variant.repairs;
+    all.is_last_resort |= choice.variant.is_last_resort;
   }
   if (rewrite.after.cost != nullptr) all.cost += rewrite.after.cost(request);
   const std::size_t scratch = rewrite.scratch_bytes != nullptr ? rewrite.scratch_bytes(request) : 0;
@@ -243,7 +246,7 @@ std::vector<Choice> rank_choices(const Request& request, std::string_view forced
                 fmt::format("no algorithm can run this convolution: {} {}", pass.algorithm.name,
                             pass.algorithm.refusal(request)));
   }
-  std::ranges::stable_sort(choices, {}, estimate_of);
+  std::ranges::stable_sort(choices, {}, rank_of);
   return choices;
 }
 
@@ -252,8 +255,9 @@ std::vector<Choice> shortlist_choices(const Request& request, std::string_view f
   constexpr double kHopeless = 1.75;
   std::vector<Choice> choices = rank_choices(request, forced);
   if (count == 0) return choices;
-  const double limit = kHopeless * choices.front().variant.cost.us();
-  std::erase_if(choices, [&](const Choice& choice) { return choice.variant.cost.us() > limit; });
+  auto limit = rank_of(choices.front());
+  limit.second *= kHopeless;
+  std::erase_if(choices, [&](const Choice& choice) { return rank_of(choice) > limit; });
   // The model compares configurations better than algorithms, so each algorithm's best is timed.
   std::set<const Algorithm*> seen;
   std::vector<Choice> chosen, others;
@@ -261,7 +265,7 @@ std::vector<Choice> shortlist_choices(const Request& request, std::string_view f
     (seen.insert(choice.algorithm).second ? chosen : others).push_back(std::move(choice));
   std::ranges::move(others, std::back_inserter(chosen));
   if (chosen.size() > count) chosen.resize(count);
-  std::ranges::stable_sort(chosen, {}, estimate_of);
+  std::ranges::stable_sort(chosen, {}, rank_of);
   return chosen;
 }
 

@@ -75,8 +75,8 @@ struct Request {
   DataType type = DataType::kF16;  // of the inputs, but see Element::filter
   DataType vector_type = DataType::kF16;
   bool tf32 = false;
-  // The tensor cores truncate as they add, so they may make only short runs of each sum. Ordinary
-  // cores, which round, then add the runs.
+  // The inputs are parts of f32 values; device/core/parts.h has a filter gradient's layout. Tensor
+  // cores truncate as they add, so they make only short runs of a sum, which ordinary cores add.
   bool promotes = false;
 
   std::optional<Operand> x, w, y, z, bias, scale;  // what the pass reads
