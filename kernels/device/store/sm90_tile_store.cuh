@@ -69,16 +69,7 @@ class TileStore {
     if constexpr (Layer::kEpilogue.residual) {
       if (epilogue_.reads_z()) prefetch_z(to);
     }
-    if constexpr (kTiling.pixel_rows) return;
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const RowBlock rows = to.block(first_block() + block);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        terms_[block][half] = epilogue_.terms(
-            smaller(rows.channel + accumulator_row(thread(), half), rows.channels - 1));
-      }
-    }
+    if constexpr (!kTiling.pixel_rows) load_terms_of_rows(to);
     // A 1x1 layer keeps memory busy anyway, and there a prefetch costs 7%.
     if constexpr (kHasDerivative<Layer> && Layer::kShape.taps() > 1) {
 #pragma unroll 1
@@ -90,13 +81,10 @@ class TileStore {
   template <class Destination>
   KILN_INLINE void operator()(AccTile& acc, const Destination& to) {
     thread_ = opaque(threadIdx.x);
-    if constexpr (kTiling.pixel_rows) apply_terms_of_columns(acc, to);
-#pragma unroll
-    for (int block = 0; block < (kTiling.pixel_rows ? 0 : kBlocks); ++block) {
-      const Terms low = terms_[block][0], high = terms_[block][1];
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i)
-        acc[block][i] = (i / 2 % 2 == 0 ? low : high)(acc[block][i]);
+    if constexpr (kTiling.pixel_rows) {
+      apply_terms_of_columns(acc, to);
+    } else {
+      apply_terms_of_rows(acc);
     }
     if constexpr (kPacks) {
       if (epilogue_.reads_z()) add_z<0>(acc, to);
@@ -133,6 +121,29 @@ class TileStore {
   KILN_INLINE char* staging(int buffer) const {
     constexpr int kOffset = kTiling.staging_offset(), kBytes = kTiling.piece_bytes();
     return shared_memory() + kOffset + (kBuffers * consumer_ + buffer) * kBytes;
+  }
+
+  template <class Destination>
+  KILN_INLINE void load_terms_of_rows(const Destination& to) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const RowBlock rows = to.block(first_block() + block);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        terms_[block][half] = epilogue_.terms(
+            smaller(rows.channel + accumulator_row(thread(), half), rows.channels - 1));
+      }
+    }
+  }
+
+  KILN_INLINE void apply_terms_of_rows(AccTile& acc) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const Terms low = terms_[block][0], high = terms_[block][1];
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i)
+        acc[block][i] = (i / 2 % 2 == 0 ? low : high)(acc[block][i]);
+    }
   }
 
   // A thread has too many columns to keep their terms through the main loop.
