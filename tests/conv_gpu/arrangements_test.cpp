@@ -10,12 +10,12 @@ namespace {
 
 // A row's suite is its algorithm, and its name what the candidate's must contain. `{0}` is a size
 // that gives each CTA several tiles.
-void run_rows(std::string_view rows) {
+void run_arranged(std::string_view rows,
+                  std::string_view last_columns = "prologue,statistics,channel_norm,k1") {
   const std::optional<DeviceInfo> device = suite_device();
   if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";
   const std::vector<tools::Workload> table = tools::parse_table(
-      "suite,name,n,c,k,input,filter,stride,pad,dtype,passes,prologue,statistics,channel_norm,"
-      "k1\n" +
+      fmt::format("suite,name,n,c,k,input,filter,stride,pad,dtype,passes,{}\n", last_columns) +
           fmt::format(fmt::runtime(rows), 5 * device->sm_count + 3),
       "arrangements");
   std::vector<Case> cases;
@@ -32,7 +32,7 @@ void run_rows(std::string_view rows) {
 }
 
 TEST(ConvArrangements, TilesThatShareASlotAddUpTheirStatistics) {
-  run_rows(
+  run_arranged(
       "halo,   pingpong/patch, 2, 16,  72,  {0}x61, 3, 1, 1, f16,  fwd_bias_residual,, image\n"
       "halo,   share_rows,     3, 16,  128, {0}x19, 3, 1, 1, bf16, fwd_bias,,          channel\n"
       "halo,   split,          1, 256, 40,  5x7,    3, 1, 1, f16,  fwd_bias,,          image\n"
@@ -43,7 +43,7 @@ TEST(ConvArrangements, TilesThatShareASlotAddUpTheirStatistics) {
 }
 
 TEST(ConvArrangements, TransformersLeaveThePaddingAndFollowTheImage) {
-  run_rows(
+  run_arranged(
       "halo,   transform2, 2,   72,  16, {0}x19, 3, 1, 1, bf16, fwd,   a_b_image_silu\n"
       "halo,   transform6, 2,   20,  16, 3x9x11, 3, 1, 1, tf32, dgrad, a_b_leaky_relu\n"
       "im2col, transform7, {0}, 136, 24, 5x7,    1, 1, 0, f16,  fwd,   a_image\n"
@@ -51,14 +51,24 @@ TEST(ConvArrangements, TransformersLeaveThePaddingAndFollowTheImage) {
 }
 
 TEST(ConvArrangements, ANormSeesEveryConsumersChannels) {
-  run_rows(
+  run_arranged(
       "halo,   pingpong, 1, 16,  96,  {0}x29, 3, 1, 1, bf16, fwd_bias_residual,,, l2_weight_silu\n"
       "im2col, wg3,      1, 16,  184, {0}x29, 1, 1, 0, f16,  fwd_residual,,,      layer_bias\n"
       "im2col, split,    1, 256, 40,  5x7,    3, 1, 1, f16,  fwd,,,               rms_inplace\n");
 }
 
+// A CTA makes several laps of its ring. With 5 tiles of channels, it doesn't stay with one.
+TEST(ConvArrangements, AFilterStaysInTheRingOnlyWhileItsChannelsDo) {
+  run_arranged(
+      "im2col, pingpong/share_rows,       1, 16, 128, {0}x600, 1, 1, 0, f16, fwd, channels_last\n"
+      "im2col, 64x,                       1, 16, 320, {0}x200, 1, 1, 0, f16, fwd, channels_last\n"
+      "pointwise, pingpong/share_columns, 1, 32, 16,  {0}x800, 1, 1, 0, f16, dgrad, "
+      "channels_first\n",
+      "layout");
+}
+
 TEST(ConvArrangements, HaloSkipsOnlyPlanesOfPadding) {
-  run_rows(
+  run_arranged(
       "halo, share_rows, 1, 72,  128, 3x9x17, 3x1x3, 1, 2x0x1:0x0x1, f16, fwd+dgrad\n"
       "halo, split,      1, 136, 32,  2x4x7,  3x1x3, 1, 4x0x1:3x0x1, f16, fwd\n"
       "halo, pingpong,   2, 264, 32,  4x9x17, 3x1x3, 1, 1x0x1,       f16, fwd\n");

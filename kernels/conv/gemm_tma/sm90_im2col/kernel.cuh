@@ -1,6 +1,7 @@
 #pragma once
 
 #include "conv/gemm_tma/sm90_im2col/config.h"
+#include "device/load/sm90_kept_filter.cuh"
 #include "device/load/sm90_stage_transform.cuh"
 #include "device/load/sm90_tma_filter.cuh"
 #include "device/pipeline/sm90_tma_gemm.cuh"
@@ -91,7 +92,8 @@ class Operands {
       }
 
       const int source = group(tile) * shape_.source_channels() + channel;
-      ring_.acquire(Filter::kBytes + kPixelBytes);
+      const bool loads_filter = kept_.needs_load(tile.row * Layer::kShape.groups + group(tile));
+      ring_.acquire((loads_filter ? Filter::kBytes : 0) + kPixelBytes);
       const u32 pixels = ring_.buffer() + Filter::kBytes + share * kConfig.chunk_bytes;
       if constexpr (kConfig.flat_source) {
         load_box<kShared>(pixels, params_.column_map, ring_.full(), source, pixel);
@@ -99,6 +101,7 @@ class Operands {
         load_im2col<Layer::kShape.rank, kShared>(pixels, params_.column_map, ring_.full(), source,
                                                  corner, offsets);
       }
+      if (!loads_filter) continue;
       Filter::load(ring_.buffer(), params_.row_map, ring_.full(), tile.row, filter_tap, channel,
                    group(tile));
     }
@@ -181,6 +184,9 @@ class Operands {
   const hopper::Params& params_;
   const Shape& shape_;
   Stages ring_;
+  KeptFilter<kTiling.stages, Layer::kShape.taps() * Filter::kChunks,
+             kWalks.phases() == 1 && kTiling.split == 1>
+      kept_;
 };
 
 template <class Layer>

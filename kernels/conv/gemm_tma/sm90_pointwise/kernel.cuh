@@ -1,6 +1,7 @@
 #pragma once
 
 #include "conv/gemm_tma/sm90_pointwise/config.h"
+#include "device/load/sm90_kept_filter.cuh"
 #include "device/load/sm90_tma.cuh"
 #include "device/pipeline/sm90_tma_gemm.cuh"
 
@@ -73,9 +74,10 @@ class Operands {
   KILN_INLINE void load(const Tile& tile, int) {
 #pragma unroll 1
     for (int step = tile.steps.begin; step < tile.steps.end; ++step, ring_.advance()) {
-      ring_.acquire(kPixelBytes + kFilterBytes);
+      const bool loads_filter = kept_.needs_load(tile.column);
+      ring_.acquire(kPixelBytes + (loads_filter ? kFilterBytes : 0));
       load_pixels(tile, step * kChunk);
-      load_filter(tile, step * kChunk);
+      if (loads_filter) load_filter(tile, step * kChunk);
     }
   }
   KILN_INLINE void drain(int) { ring_.drain(); }
@@ -129,6 +131,7 @@ class Operands {
   const hopper::Params& params_;
   const Shape& shape_;
   Stages ring_;
+  KeptFilter<kTiling.stages, kChunks, kTiling.split == 1> kept_;
 };
 
 template <class Layer>
