@@ -227,6 +227,20 @@ TEST(LayerKinds, ChannelsLastTf32FilterGradientsGoToWgmma) {
   EXPECT_EQ(best(layer, "h100"), "wgrad");
 }
 
+TEST(LayerKinds, LargeStridedDataGradientsOfPlanesPassThroughSums) {
+  const auto copies_output = [](std::int64_t batch) {
+    const Layer layer{.pass = Pass::kBackwardData,
+                      .x = {batch, 320, 30, 34},
+                      .w = {320, 320, 3, 3},
+                      .window = {.stride = {2}},
+                      .layout = Layout::kChannelsFirst};
+    return rank(layer, DeviceInfo::named("h100"), {.algorithm = "to_nhwc"})[0].workspace >=
+           layer.x.product() * sizeof(float);
+  };
+  EXPECT_FALSE(copies_output(4));
+  EXPECT_TRUE(copies_output(32));
+}
+
 // A block of 8 would split a sector of every other pixel.
 TEST(LayerKinds, DepthwiseTilesTakeShortPixelsWhole) {
   Layer layer = depthwise_layer(Pass::kForward, Layout::kChannelsLast, {48, 12, 120, 96}, 3);

@@ -1,6 +1,7 @@
 #include "conv/gemm_tma/cost.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "conv/cost/model.h"
 #include "conv/problem/layout.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr double kSharedBytes = 175;
 constexpr double kArrivingBytes = 68;
+constexpr double kStraddling = 0.6;  // what a row's second line of the L2 adds
 constexpr double kClusterBytes = 10;
 constexpr double kLoadLatency = 1600;
 constexpr double kSecondGemmLatency = 600;
@@ -43,6 +45,11 @@ constexpr double kActivationDrag = 0.6;
 constexpr double kSquareBytes = 4096;
 constexpr double kSquareLatency = 200;
 constexpr double kTransposingPasses = 2.7;
+constexpr double kTransposingStartClocks = 1200;
+
+// A filter gradient of split values loads little for each MMA, so it runs at the power limit. Idle
+// SMs leave their power to the others, whose MMAs then take as little as this share of the time.
+constexpr double kUnthrottled = 0.85;
 
 // What a quarter of an SM takes for a warp's values. A special function takes 8 clocks.
 double activation_clocks(device::Activation activation, std::string_view expression) {
@@ -101,8 +108,10 @@ double scattered_bytes(const Request& request) {
 
 // Sharing an fprop's pixels saves far more than the half that it should.
 double l2_bytes(const Request& request, const Tiling& tiling, const Work& work) {
-  const double columns_left = request.is_fprop() && !tiling.pixel_rows ? 0.1 : 0.5;
-  return work.row_bytes * (tiling.multicast == Multicast::kRows ? 0.5 : 1) +
+  const double pixels_left = request.is_fprop() ? 0.1 : 0.5;
+  const double rows_left = tiling.pixel_rows ? pixels_left : 0.5;
+  const double columns_left = tiling.pixel_rows ? 0.5 : pixels_left;
+  return work.row_bytes * (tiling.multicast == Multicast::kRows ? rows_left : 1) +
          work.column_bytes * (tiling.multicast == Multicast::kColumns ? columns_left : 1);
 }
 
@@ -122,6 +131,11 @@ double mean_depth(const Request& request, int chunk_bytes) {
   return std::ceil(bytes / 32) / std::ceil(bytes / chunk_bytes);
 }
 
+double straddling_share(i64 row_bytes, i64 pitch_bytes) {
+  constexpr i64 kLine = device::hopper::kSwizzleBytes;
+  return static_cast<double>(std::max<i64>(row_bytes - std::gcd(pitch_bytes, kLine), 0)) / kLine;
+}
+
 Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   const double l2_rate = rates_of(request.device).l2_bytes_per_clock;
   const auto ctas =
@@ -136,17 +150,22 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   const bool two_ctas = tiling.resident > 1 && tiles > 1;
 
   const double mmas = work.depth * tiling.tile_blocks();
+  const double mma_scale = request.promotes && !request.is_fprop()
+                               ? std::max(kUnthrottled, ctas / (tiles * request.device.sm_count))
+                               : 1;
   const double arriving = work.row_bytes + work.column_bytes;
-  const double passes = 1 + (tiling.transformers > 0 && !request.prologue ? kTransposingPasses : 0);
+  const bool transposes = tiling.transformers > 0 && !request.prologue;
+  const double passes = 1 + (transposes ? kTransposingPasses : 0);
   const double in_flight = tiling.stages * (two_ctas ? 2 : 1);
   const auto [transform, drag] = transform_clocks(request, tiling, work);
   double loop =
       steps * drag +
       steps * overlapped<3>(
-                  {mmas * tiling.columns / 2,
+                  {mmas * tiling.columns / 2 * mma_scale,
                    (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + passes * arriving) /
                        kSharedBytes,
-                   arriving / kArrivingBytes, l2_bytes(request, tiling, work) * busy / l2_rate,
+                   (arriving + kStraddling * work.straddling_bytes) / kArrivingBytes,
+                   l2_bytes(request, tiling, work) * busy / l2_rate,
                    steps * tiles > tiling.stages ? kLoadLatency / in_flight : 0,
                    transform / (two_ctas ? 2 : 1)});
 
@@ -182,7 +201,8 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
           {.kind = KernelKind::kTmaGemm,
            .sm_clocks = clocks * work.scale,
            .dram_bytes = (request.bytes_moved() + scattered_bytes(request)) * work.scale,
-           .serial_clocks = tiling.cluster() > 1 ? kClusterStartClocks : 0}};
+           .serial_clocks = (tiling.cluster() > 1 ? kClusterStartClocks : 0) +
+                            (transposes ? kTransposingStartClocks : 0)}};
 }
 
 }  // namespace kiln::conv::hopper

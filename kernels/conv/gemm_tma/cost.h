@@ -13,12 +13,16 @@ struct Work {
   double depth = 4;           // MMAs in each step
   double row_bytes = 0;       // loaded in each step
   double column_bytes = 0;
-  int steps_per_load = 1;  // of the columns
-  double scale = 1;        // of the whole count, to break a tie
+  double straddling_bytes = 0;  // of those two, in rows that lie in two lines of the L2
+  int steps_per_load = 1;       // of the columns
+  double scale = 1;             // of the whole count, to break a tie
 };
 
 // Of an fprop, whose last chunk of channels may need fewer MMAs.
 double mean_depth(const Request& request, int chunk_bytes);
+
+// Of a box's rows, if they start at multiples of the pitch.
+double straddling_share(i64 row_bytes, i64 pitch_bytes);
 
 Cost estimate(const Request& request, const Tiling& tiling, const Work& work);
 

@@ -32,6 +32,16 @@ Arrangement subsampled(Shape& shape) {
   return x;
 }
 
+// Each phase of a strided data gradient would store single elements, far apart in time. That costs
+// more than a pass over the sums once the L2 can't keep the sectors until they are whole. The
+// kernel for up to 128 channels puts whole rows together itself.
+bool scatters_phases(const Request& request) {
+  constexpr i64 kLargeOutput = 1 << 22, kThin = 128;
+  const Shape& shape = request.shape;
+  return shape.transposed() && shape.axes[0].stride > 1 && shape.extents.x_strides.channel != 1 &&
+         std::min(shape.c, shape.k) > kThin && request.out.view.shape.product() >= kLargeOutput;
+}
+
 Restatement as_nhwc(const Request& request) {
   // Below this, scattering a filter gradient costs less than another launch.
   constexpr i64 kLargeFilter = 1 << 19;
@@ -39,6 +49,7 @@ Restatement as_nhwc(const Request& request) {
   Restatement result{.names = {"x as NHWC", "w as NHWC", "dy as NHWC"}, .shape = shape};
   if (!shape.transposed() && !tma_reads(request, shape.extents.x_strides))
     result.x = subsampled(result.shape);
+  if (scatters_phases(request)) result.x = Arrangement::of(shape.extents.x);
   if (shape.pass != device::Pass::kForward && !tma_reads(request, shape.extents.y_strides))
     result.y = Arrangement::of(shape.extents.y);
 

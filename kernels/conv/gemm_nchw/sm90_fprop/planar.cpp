@@ -203,7 +203,9 @@ Cost estimate(const Request& request, const Config& config) {
        (patches * patch.bytes + filter_bytes) * busy / l2_rate, patches * patch.latency});
   const bool in_vectors =
       config.staged_columns > 0 || config.channel_vector * config.run * config.phases_together > 1;
-  const double scalar_rate = 8.0 / device::walk_of(shape, 0).phases;
+  // Phases share their sectors, but are stored far apart in time.
+  const int phases = device::walk_of(shape, 0).phases;
+  const double scalar_rate = phases > 1 ? 3.2 / phases : 8;
   const double rate = config.interleaved_phases > 1 ? (config.staged_vector > 1 ? 7 : 5)
                       : in_vectors                  ? 12
                                                     : scalar_rate;

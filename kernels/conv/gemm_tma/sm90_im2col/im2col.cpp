@@ -81,6 +81,10 @@ std::vector<Variant> variants(const Request& request) {
   const i64 run = by_image ? device::im2col::image_positions(shape) : device::positions_of(shape);
   const i64 widest = std::min<i64>(256, round_up<i64>(run, grain));
 
+  const double straddling = hopper::straddling_share(
+      std::min(chunk_bytes, shape.source_channels() * request.element_bytes()),
+      shape.source_strides().spatial[0] * request.element_bytes());
+
   Finalists<Config> finalists;
   for (Tiling tiling : hopper::arrangements(
            request, ceil_div(shape.dest_channels(), device::hopper::kBlockRows), 1)) {
@@ -91,11 +95,13 @@ std::vector<Variant> variants(const Request& request) {
       if (!hopper::is_viable(tiling, tiles, std::max<i64>(steps / phases, 1)) ||
           !fit(config, request))
         continue;
-      const hopper::Work work{.tiles = tiles,
-                              .steps = static_cast<double>(steps) / static_cast<double>(phases),
-                              .depth = hopper::mean_depth(request, chunk_bytes),
-                              .row_bytes = 1.0 * tiling.rows() * chunk_bytes,
-                              .column_bytes = 1.0 * tiling.columns * chunk_bytes};
+      const hopper::Work work{
+          .tiles = tiles,
+          .steps = static_cast<double>(steps) / static_cast<double>(phases),
+          .depth = hopper::mean_depth(request, chunk_bytes),
+          .row_bytes = 1.0 * tiling.rows() * chunk_bytes,
+          .column_bytes = 1.0 * tiling.columns * chunk_bytes,
+          .straddling_bytes = straddling * (tiling.rows() + tiling.columns) * chunk_bytes};
       finalists.offer(hopper::estimate(request, config.tiling, work), config);
     }
     finalists.end_arrangement();

@@ -1,3 +1,4 @@
+#include <numeric>
 #include <set>
 
 #include "conv/cost/finalists.h"
@@ -73,6 +74,17 @@ std::optional<Steps> build(Config config, const Request& original) {
   return steps;
 }
 
+// A transposed filter's rows start wherever a tile's channels do.
+double straddling_bytes(const Request& request, const Config& config) {
+  const device::Shape& shape = request.shape;
+  const i64 row = config.filter_transposed ? device::hopper::kBlockRows : config.chunk;
+  const i64 pitch = config.filter_transposed
+                        ? std::gcd(shape.w_source_stride(), config.tiling.columns)
+                        : shape.w_dest_stride();
+  const int bytes = request.element_bytes();
+  return hopper::straddling_share(row * bytes, pitch * bytes) * config.filter_bytes();
+}
+
 // Equal cuts of the channels.
 std::set<int> columns_for(int channels) {
   std::set<int> all;
@@ -95,7 +107,8 @@ std::vector<Variant> variants(const Request& request) {
                               .steps = static_cast<double>(count_steps(request, config)),
                               .depth = config.chunk / 16.0,
                               .row_bytes = 1.0 * config.pixel_bytes(),
-                              .column_bytes = 1.0 * config.filter_bytes()};
+                              .column_bytes = 1.0 * config.filter_bytes(),
+                              .straddling_bytes = straddling_bytes(request, config)};
       finalists.offer(hopper::estimate(request, config.tiling, work), config);
     }
     finalists.end_arrangement();
