@@ -152,7 +152,9 @@ std::optional<Cost> fit_and_estimate(Config& config, const Request& request) {
                finishing * (1.0 / config.steps(shape)),
       .once_bytes = (slow_filter ? 5 : 1) * static_cast<double>(filter_bytes(config, shape)),
       .read_scatter = read_scatter,
-      .write_scatter = stores.scatter};
+      .write_scatter = stores.scatter,
+      .splits_sectors = config.staging == Staging::kRows &&
+                        stores.scatter > 1.0 * device::kLineBytes / device::kSectorBytes - 1};
   return estimate(request, cta, work) + slots.cost();
 }
 

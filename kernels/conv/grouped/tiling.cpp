@@ -198,7 +198,11 @@ Cost estimate(const Request& request, const CtaConfig& cta, const Work& work) {
   const double step = overlapped<2>({busy + idle / (resident * resident), arriving, waiting});
   const auto steps = static_cast<double>(work.steps);
   const double chip = on_sm * steps * step;
-  const double bytes = request.bytes_moved() * (1 + (work.read_scatter + work.write_scatter) / 40);
+  // Memory reads a sector before it writes a part of it.
+  constexpr double kSplitSectors = 5;
+  const double written = 1.0 * request.out.view.shape.product() * size_of(request.out.view.type);
+  const double bytes = request.bytes_moved() * (1 + (work.read_scatter + work.write_scatter) / 40) +
+                       (work.splits_sectors ? kSplitSectors * written : 0);
   const double memory = bytes / rates.dram_bytes_per_clock();
   // The first patch hides behind no MMAs, and the last MMAs behind no patch.
   const double ends =

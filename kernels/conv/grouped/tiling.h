@@ -91,6 +91,7 @@ struct Work {
   // From scatter_of().
   double read_scatter = 0;
   double write_scatter = 0;
+  bool splits_sectors = false;  // the output's rows are stored in runs of less than one
 };
 
 Loads loads_of(const Request& request, const Patch& patch, const Access& access, int warps);
