@@ -64,6 +64,8 @@ BEFORE = {
     "other silu": (BOUNDED, lambda x, g, b: (v := F.group_norm(x, 4, g)) / (1 + (-v).exp())),
     "layer's norm": (BOUNDED, lambda x, g, b: F.silu(F.normalize(copied(x), dim=1) * each(g))),
     "lone norm": (BOUNDED, lambda x, g, b: F.layer_norm(x.movedim(1, 3), [C]).movedim(3, 1)),
+    "last axis": (MEASURED, lambda x, g, b: F.layer_norm(x.mT, [12], g[:12], b[:12]).mT),
+    "masked": (MEASURED, lambda x, g, b: x.relu() * g[:12, None]),
     "two norms": (BOUNDED, lambda x, g, b: torch.cat([F.group_norm(x, 4, s) for s in (g, b)], 3)),
     "a norm and more": (MEASURED, lambda x, g, b: torch.cat([x.relu(), F.group_norm(x, 4)], 3)),
     "activation": (MEASURED, lambda x, g, b: copied(x).relu()),
@@ -148,10 +150,16 @@ def test_sensitive_layers_stay_and_say_why():
         "one end has 1 channel to a group",
         MEASURED,
         MEASURED,
-        "no norm or activation comes before it",
+        "a layer's result reaches it through no norm or activation",
         "it is a last layer",
     ]
     assert "padding(reflect)" in result.notes[2].fused
+
+
+def test_a_graphs_input_is_named_even_if_it_is_only_a_part():
+    result = rewritten(sandwich(lambda x, *_: torch.cat([x, x.relu()], 2)), fp8=always_gains)
+    result.call(image(2, 2), *weights())
+    assert choice(result.notes[0]).startswith("an input of the graph reaches it")
 
 
 def test_a_layer_that_would_not_gain_is_left_as_it_was():

@@ -5,11 +5,21 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
-from kiln.torch._compile.nodes import FLOATS, aten, fake, is_product, is_tensor, shape
+from kiln.torch._compile.nodes import (
+    FLOATS,
+    aten,
+    fake,
+    is_product,
+    is_tensor,
+    operation,
+    same_sizes,
+    shape,
+)
 from kiln.torch._compile.norms import normalisation
 from kiln.torch._compile.site import Site
 from kiln.torch._compile.statistics import GROUP_NORM
-from kiln.torch._compile.steps import Kind, step_before
+from kiln.torch._compile.steps import FORMULAS, Kind, step_before
+from kiln.torch._compile.vectors import unexpanded
 from kiln.torch._fused import Activation, fused_convolution
 
 # Stems, heads and depthwise layers have fewer at one end.
@@ -51,17 +61,22 @@ def _linear_sources(node: Node) -> list[Node]:
         step = step_before(node, fake(node).dtype)
         if step and step.kind is not Kind.RESIDUAL:
             return [] if step.kind is Kind.FUNCTION else [step.source]
-    return [n for n in node.all_input_nodes if not is_tensor(n) or fake(n).dtype in FLOATS]
+    inputs = [n for n in node.all_input_nodes if not is_tensor(n) or fake(n).dtype in FLOATS]
+    if operation(node) not in FORMULAS:
+        return inputs
+    # What is broadcast, such as a norm's weight or a mask, isn't the signal.
+    whole = [n for n in inputs if is_tensor(n) and same_sizes(shape(unexpanded(n)), shape(node))]
+    return whole or inputs
 
 
-def _is_on_main_path(site: Site) -> bool:
-    """Such a layer rounds the whole signal. After a norm or an activation it is often a branch."""
-
-    def is_raw(node: Node) -> bool:
-        is_input = node.op == "placeholder" and is_tensor(node)
-        return is_input or is_product(node) or node.target is fused_convolution
-
-    return _reaches(site.layer.x, _linear_sources, is_raw)
+def _raw_source(site: Site) -> str | None:
+    """Its reader rounds the whole signal. After a norm or an activation that is often a branch."""
+    x = site.layer.x
+    if _reaches(x, _linear_sources, lambda n: is_product(n) or n.target is fused_convolution):
+        return "a layer's result"
+    if _reaches(x, _linear_sources, lambda n: n.op == "placeholder" and is_tensor(n)):
+        return "an input of the graph"
+    return None
 
 
 def reason_to_keep(site: Site) -> str | None:
@@ -72,8 +87,8 @@ def reason_to_keep(site: Site) -> str | None:
         return f"one end has {channels} channel{'s' * (channels > 1)} to a group"
     if _is_head(site):
         return "it is a last layer"
-    if _is_on_main_path(site):
-        return "no norm or activation comes before it"
+    if source := _raw_source(site):
+        return f"{source} reaches it through no norm or activation"
     if layer.transposed and layer.groups > 1:
         return "it is transposed, and has groups"
     return None if layer.channels_last else "it runs channels-first"
