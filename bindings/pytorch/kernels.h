@@ -16,10 +16,11 @@ void aten_convolution_backward(IValue* stack, std::uint64_t arguments, std::uint
 // Their schemas are in kiln/torch/_operators.py.
 void kiln_convolution(IValue* stack, std::uint64_t arguments, std::uint64_t results);
 void kiln_convolution_pair(IValue* stack, std::uint64_t arguments, std::uint64_t results);
-// Its schema is in kiln/torch/_quantized.py.
+// Theirs are in kiln/torch/_quantized.py.
 void kiln_quantized_convolution(IValue* stack, std::uint64_t arguments, std::uint64_t results);
+void kiln_quantized_convolution_amax(IValue* stack, std::uint64_t arguments, std::uint64_t results);
 
-// PyTorch makes a plain RuntimeError of whatever those three throw. This is the original, once.
+// PyTorch makes a plain RuntimeError of whatever those four throw. This is the original, once.
 std::exception_ptr take_operator_error();
 
 // Its schema is in kiln/torch/_fused.py.

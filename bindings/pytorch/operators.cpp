@@ -131,6 +131,19 @@ Tensor SpeltOut::quantized(std::span<const Tensor, 9> given, const conv::Scalars
   return forward ? write(conv::kY, forward_shape()) : write(conv::kDx, *shape_);
 }
 
+IValue quantized(const IValue* stack, bool has_amax) {
+  Arguments in(stack);
+  std::array<Tensor, 9> given = {in.tensor(), in.tensor()};
+  for (Tensor& each : std::span(given).subspan(2, 6)) each = in.optional_tensor();
+  if (has_amax) given.back() = in.tensor();
+  const conv::Scalars hosts{.alpha = in.real(), .beta = in.real(), .output_scale = in.real()};
+  const std::string name = in.text();
+  SpeltOut rest(in);
+  const std::optional<DataType> output = parse_data_type(name);
+  if (!output) refuse("there is no type '{}'", name);
+  return rest.quantized(given, hosts, *output).release();
+}
+
 template <class Compute>
 auto keeping_error(const Compute& compute) {
   try {
@@ -189,17 +202,12 @@ void kiln_convolution_pair(IValue* stack, std::uint64_t /*arguments*/, std::uint
 
 void kiln_quantized_convolution(IValue* stack, std::uint64_t /*arguments*/,
                                 std::uint64_t /*results*/) {
-  stack[0] = keeping_error([&] {
-    Arguments in(stack);
-    std::array<Tensor, 9> given = {in.tensor(), in.tensor()};
-    for (Tensor& each : std::span(given).subspan(2)) each = in.optional_tensor();
-    const conv::Scalars hosts{.alpha = in.real(), .beta = in.real(), .output_scale = in.real()};
-    const std::string name = in.text();
-    SpeltOut rest(in);
-    const std::optional<DataType> output = parse_data_type(name);
-    if (!output) refuse("there is no type '{}'", name);
-    return rest.quantized(given, hosts, *output).release();
-  });
+  stack[0] = keeping_error([&] { return quantized(stack, /*has_amax=*/false); });
+}
+
+void kiln_quantized_convolution_amax(IValue* stack, std::uint64_t /*arguments*/,
+                                     std::uint64_t /*results*/) {
+  stack[0] = keeping_error([&] { return quantized(stack, /*has_amax=*/true); });
 }
 
 void kiln_fused_convolution_out(IValue* stack, std::uint64_t /*arguments*/,

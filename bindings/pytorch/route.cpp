@@ -34,6 +34,7 @@ void attach(Host host) {
               {{"convolution", kiln_convolution},
                {"convolution_pair", kiln_convolution_pair},
                {"quantized_convolution", kiln_quantized_convolution},
+               {"quantized_convolution_amax", kiln_quantized_convolution_amax},
                {"fused_convolution_out", kiln_fused_convolution_out}});
   }
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kiln.torch._autograd import apply, apply_pair, needs_gradient
 from kiln.torch._operators import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Step, scaled
-from kiln.torch._quantized import EIGHT_BIT, Quantization, Scale, apply_quantized
+from kiln.torch._quantized import Quantization, Scale, apply_quantized
 from kiln.torch._window import (
     Axes,
     Padding,
@@ -90,7 +90,7 @@ def _has_8_bits(x: Tensor, *quantization: object) -> bool:
     for argument in quantization:
         if argument is not None:
             return True
-    return x.dtype in EIGHT_BIT
+    return x.dtype.itemsize == 1
 
 
 def conv(

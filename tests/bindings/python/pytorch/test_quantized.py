@@ -1,5 +1,7 @@
 """conv and conv_transpose on float8 and int8 tensors."""
 
+from fractions import Fraction
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,7 +38,7 @@ def test_scales_on_the_host_and_on_the_device(source, filter_, last):
         padding="same",
         residual=skip,
         activation="relu",
-        x_scale=0.5,
+        x_scale=Fraction(1, 2),  # as NumPy's scalars are, it is a number but no float
         weight_scale=scales,
         residual_scale=on_device(3),
     )
@@ -91,15 +93,31 @@ def test_compiled():
     assert more == want.abs().max() + 1
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_inductor_takes_layers_with_and_without_amax():
+    def layers(x, w, amax):
+        between = kt.conv(x, w, output_dtype=E4M3, output_scale=4, amax=amax)
+        return kt.conv_transpose(between, w, x_scale=4)
+
+    x, w = reals(1, 16, 3, 3).to(E4M3), reals(8, 16, 1, 1).to(E4M3)
+    got, want = on_device(0), on_device(0)
+    same(torch.compile(layers, backend="kiln", fullgraph=True)(x, w, got), layers(x, w, want))
+    assert got == want > 0
+
+
 def test_errors_name_their_cause():
     x, w = reals(1, 4, 3), reals(2, 4, 1)
     x8, w8 = x.to(E4M3), w.to(E4M3)
     for error, words, arguments, options in [
-        (TypeError, "x_scale is for an x of float8 or int8", (x, w), {"x_scale": 2}),
+        (TypeError, "x_scale is for an x of float8_e4m3fn, .*32", (x, w), {"x_scale": 2}),
         (kiln.Error, "w must be f16, bf16, f32 or f64", (x, w8), {}),
-        (kiln.Error, "w.type is f32, but with x of e4m3", (x8, w), {"output_dtype": torch.half}),
-        (kiln.Error, "w.type is i8, but with x of e4m3", (x8, w.char()), {}),
-        (kiln.Error, "w has a type that no 8-bit layer takes", (x8, w.byte()), {}),
+        (TypeError, "must be torch.float8_e4m3fn, but is torch.float32", (x8, w), {}),
+        (TypeError, "must be torch.int8, but is torch.uint8", (x.char(), w.byte()), {}),
+        (TypeError, "or int8, but is torch.uint8", (x.byte(), w.char()), {}),
+        (TypeError, "but is torch.float8_e4m3fnuz", (x.to(torch.float8_e4m3fnuz), w8), {}),
+        (kiln.Error, "bias has a type that no 8-bit layer takes", (x8, w8, reals(2).byte()), {}),
+        (TypeError, "amax must be a tensor, but is bool", (x8, w8), {"amax": True}),
+        (ValueError, "outside the range", (x8, w8), {"x_scale": 1e-30, "weight_scale": 1e-30}),
         (kiln.Error, "e4m3 inputs give", (x8, w8), {"output_dtype": torch.int32}),
         (TypeError, "but is torch.float64", (x8, w8), {"output_dtype": torch.float64}),
         (ValueError, "output_scale must be positive", (x8, w8), {"output_scale": 0}),
@@ -111,3 +129,7 @@ def test_errors_name_their_cause():
     ]:
         with pytest.raises(error, match=words):
             kt.conv(*arguments, **options)
+    with pytest.raises(RuntimeError, match="no vmap"):
+        torch.vmap(lambda each: kt.conv(each, w8))(x8)
+    with pytest.raises(ValueError, match="a transposed layer's input channels"):
+        kt.conv_transpose(x8, reals(4, 4, 1).to(E4M3), weight_scale=reals(4, 1, 1))
