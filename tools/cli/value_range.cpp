@@ -74,8 +74,10 @@ void check_input_range(const tools::Array& array, const tools::HostTensor& round
   }
   if (layout.shape.size() > 1 && !find(rounded, [](double value, auto) { return value != 0; }) &&
       find(rounded, [&](double, std::int64_t i) { return value_at(array, i) != 0; })) {
-    fail(ErrorCode::kInvalidArgument, "every value of {} rounds to zero in {}; try a wider --dtype",
-         path, to_string(layout.type));
+    fail(
+        ErrorCode::kInvalidArgument, "every value of {} rounds to zero in {}; {}", path,
+        to_string(layout.type),
+        size_of(layout.type) == 1 ? "give the tensor divided by its scale" : "try a wider --dtype");
   }
 }
 
