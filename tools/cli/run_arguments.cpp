@@ -82,6 +82,17 @@ void check_type(const Param& param, const Array& array, std::string_view file) {
        to_string(array.type), param.name, type_name(param));
 }
 
+// Rounding to float8 would saturate, or give an infinity, with no other sign.
+void check_range(const Param& param, const Array& array, std::string_view file) {
+  if (param.type != DataType::kE4M3 && param.type != DataType::kE5M2) return;
+  for (std::size_t i = 0; i < array.size(); ++i) {
+    const std::uint64_t bits = load_number(&array.bytes[i * size_of(array.type)], array.type);
+    if (convert_number(bits, array.type, param.type)) continue;
+    fail(ErrorCode::kInvalidArgument, "{} has {}, which is past the range of {} ({})", file,
+         format_number(bits, array.type), param.name, type_name(param));
+  }
+}
+
 HostArgument read_value(const Param& param, std::string_view text, bool declared) {
   HostArgument argument{param};
   if (param.kind == Kind::kScalar) {
@@ -98,6 +109,7 @@ HostArgument read_value(const Param& param, std::string_view text, bool declared
     argument.array = tools::read_npy(argument.file);
     if (!declared) argument.param.type = argument.array->type;
     check_type(argument.param, *argument.array, text);
+    check_range(argument.param, *argument.array, text);
   }
   return argument;
 }

@@ -164,6 +164,15 @@ TEST_F(StoreCommands, RunRefusesWrongArguments) {
   EXPECT_FALSE(fs::exists(at("out")));
 }
 
+TEST_F(StoreCommands, RunRefusesWhatFloat8WouldSaturate) {
+  folder.write({{"in/k.cu", "extern \"C\" __global__ void k(void*) {}"},
+                {"in/pack.json", R"({"format": 1, "kernels": [{"name": "k", "source": "k.cu",
+                    "params": [{"name": "x", "type": "e4m3*"}], "grid": [1], "block": [1]}]})"}});
+  expect(run({at("in"), "k", array("x", DataType::kF32, {4})}), 1, "past the range of x (e4m3*)");
+  expect(run({at("in"), "k", "x=" + array("A", DataType::kF32, {4}).substr(2)}), 0,
+         "Ran k");  // 12.08
+}
+
 TEST_F(StoreCommands, RunsAKernelWithNoSignature) {
   folder.write({{"p/k.ptx", ptx()},
                 {"p/pack.json",

@@ -71,9 +71,9 @@ def _number(name: str, scale: Scale) -> float:
         return 1.0
     if not isinstance(scale, numbers.Real):
         raise TypeError(f"{name} must be a tensor or a number, but is {type(scale).__name__}")
-    if not 0 < scale < math.inf:
+    if not 0 < (number := float(scale)) < math.inf:
         raise ValueError(f"{name} must be positive and finite, but is {scale}")
-    return float(scale)
+    return number
 
 
 def _in_f32(name: str, number: float) -> float:
