@@ -233,15 +233,17 @@ class TmaGemm {
   }
 
   // wgmma truncates, so its error grows in step with a sum's length. Adding short runs on ordinary
-  // cores keeps the error that of rounding.
+  // cores keeps the error that of rounding. The consumers' first runs differ in length, so that one
+  // has MMAs in flight while another adds.
   template <class Issued>
   KILN_INLINE void multiply_in_runs(Sums& total, Tile tile, int consumer, Issued issued) {
     constexpr int kEach = kTiling.columns / 2;
     const int end = tile.steps.end;
     clear(total);
+    int length = kTiling.run - consumer * kTiling.run / kTiling.consumers;
 #pragma unroll 1
-    for (int begin = tile.steps.begin; begin < end; begin += kTiling.run) {
-      tile.steps = {begin, smaller(begin + kTiling.run, end)};
+    for (int begin = tile.steps.begin; begin < end; begin += length, length = kTiling.run) {
+      tile.steps = {begin, smaller(begin + length, end)};
       __builtin_assume(tile.steps.size() > 0);
       Sums acc;
       multiply(acc, tile, consumer, [&] {
