@@ -212,9 +212,10 @@ Cost estimate(const Request& request, const Config& config) {
   const double accumulators =
       static_cast<double>(count_phases(shape)) * config.rows() * config.columns;
   const double end = 300 + accumulators / rate;
-  // Few taps hide neither the start of each phase nor the work on a ragged patch.
-  const double exposed =
-      (count_phases(shape) > 1 ? 1.2 : 1) * (config.patch.ragged && shape.taps() == 1 ? 1.3 : 1);
+  // Few taps hide neither the start of each phase nor the work on a ragged patch. Each phase along
+  // H or D also starts on patches of its own.
+  const double starts = count_phases(shape) > phases ? 1.5 : phases > 1 ? 1.1 : 1;
+  const double exposed = starts * (config.patch.ragged && shape.taps() == 1 ? 1.3 : 1);
   return filter.cost() +
          Cost(request.device,
               {KernelKind::kNchwFprop, rounds * (loop + end) * exposed, request.bytes_moved()});

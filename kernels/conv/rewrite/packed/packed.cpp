@@ -232,8 +232,12 @@ Cost Packed::unpack_cost() const {
   if (!sums) return {};
   const BufferView& out = request_.out.view;
   const double written = 1.0 * out.shape.product() * size_of(out.type);
-  return {request_.device,
-          {KernelKind::kUnpack, 0, bytes_of(sums->operand) + written * (request_.z ? 2 : 1)}};
+  // For a channels-first output, a warp reads single sectors of many pixels.
+  constexpr double kBySectors = 1.8;
+  const bool transposes = request_.is_fprop() && sums->packing.strides.channel != 1 &&
+                          sums->packing.channels >= kFewChannels;
+  const double read = bytes_of(sums->operand) * (transposes ? kBySectors : 1);
+  return {request_.device, {KernelKind::kUnpack, 0, read + written * (request_.z ? 2 : 1)}};
 }
 
 }  // namespace kiln::conv
