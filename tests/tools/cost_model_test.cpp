@@ -23,7 +23,7 @@ Timings recorded_timings(std::initializer_list<std::string> names) {
 // If this fails after a change to an algorithm's candidates or count of work, time the tables again
 // and refit, as docs/architecture.md describes.
 TEST(CostModel, AgreesWithTheRecordedTimings) {
-  const Timings timings = recorded_timings({"conv", "others", "nchw", "rare"});
+  const Timings timings = recorded_timings({"conv", "others", "nchw", "rare", "sampled"});
   EXPECT_LT(timings.stale, timings.rows.size() / 2);
   const Score got = score(timings.rows, conv::rates_of(h100()), conv::fits());
   EXPECT_LT(got.error, 1.13);
