@@ -67,6 +67,13 @@ TEST(ConvArrangements, AFilterStaysInTheRingOnlyWhileItsChannelsDo) {
       "layout");
 }
 
+// The workspace's padding holds NaNs, which no MMA may read.
+TEST(ConvArrangements, ALongLayerReadsAPaddedCopyOfItsFilter) {
+  run_arranged(
+      "halo, pingpong,   1, 48, 48,  {0}x14x14, 3, 1, 1, f16, fwd+dgrad\n"
+      "im2col, pingpong, 1, 80, 128, {0}x170,   3, 1, 1, f16, fwd\n");
+}
+
 TEST(ConvArrangements, HaloSkipsOnlyPlanesOfPadding) {
   run_arranged(
       "halo, share_rows, 1, 72,  128, 3x9x17, 3x1x3, 1, 2x0x1:0x0x1, f16, fwd+dgrad\n"

@@ -14,6 +14,7 @@ namespace {
 constexpr double kSharedBytes = 175;
 constexpr double kArrivingBytes = 68;
 constexpr double kStraddling = 0.6;  // what a row's second line of the L2 adds
+constexpr double kShortRowClocks = 7;
 constexpr double kClusterBytes = 10;
 constexpr double kLoadLatency = 1600;
 constexpr double kSecondGemmLatency = 600;
@@ -115,6 +116,15 @@ double l2_bytes(const Request& request, const Tiling& tiling, const Work& work) 
          work.column_bytes * (tiling.multicast == Multicast::kColumns ? columns_left : 1);
 }
 
+double short_row_clocks(const Tiling& tiling, const Work& work) {
+  const auto own = [&](bool is_short, double bytes, Multicast shared) {
+    return is_short ? bytes / (tiling.multicast == shared ? 2 : 1) : 0;
+  };
+  return (own(work.short_rows.filter, work.row_bytes, Multicast::kRows) +
+          own(work.short_rows.pixels, work.column_bytes, Multicast::kColumns)) /
+         device::hopper::kSwizzleBytes * kShortRowClocks;
+}
+
 // Of a store that has no vectors. It is slowest where each element has a sector of its own.
 double clocks_per_element(const Request& request) {
   const device::Strides strides = request.shape.dest_strides();
@@ -129,6 +139,14 @@ double clocks_per_element(const Request& request) {
 double mean_depth(const Request& request, int chunk_bytes) {
   const double bytes = 1.0 * request.shape.source_channels() * request.element_bytes();
   return std::ceil(bytes / 32) / std::ceil(bytes / chunk_bytes);
+}
+
+ShortRows short_rows(const Request& request, const FilterRoute& route) {
+  const bool pixels =
+      i64{request.shape.source_channels()} * request.element_bytes() < chunk_bytes(request) &&
+      chunk_bytes(request) == device::hopper::kSwizzleBytes;
+  // A single tap stays in the ring.
+  return {pixels && !route.padded && !route.transposed && request.shape.taps() > 1, pixels};
 }
 
 double straddling_share(i64 row_bytes, i64 pitch_bytes) {
@@ -165,7 +183,7 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
                    (mmas * (tiling.columns + device::hopper::kBlockRows) * 32 + passes * arriving) /
                        kSharedBytes,
                    (arriving + kStraddling * work.straddling_bytes) / kArrivingBytes,
-                   l2_bytes(request, tiling, work) * busy / l2_rate,
+                   short_row_clocks(tiling, work), l2_bytes(request, tiling, work) * busy / l2_rate,
                    steps * tiles > tiling.stages ? kLoadLatency / in_flight : 0,
                    transform / (two_ctas ? 2 : 1)});
 

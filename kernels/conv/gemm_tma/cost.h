@@ -2,8 +2,16 @@
 
 #include "conv/cost/model.h"
 #include "conv/gemm_tma/tiling.h"
+#include "conv/launch/tensor_maps.h"
 
 namespace kiln::conv::hopper {
+
+// Which operands of an fprop have rows that all end past the tensor's edge.
+struct ShortRows {
+  bool filter = false;
+  bool pixels = false;
+};
+ShortRows short_rows(const Request& request, const FilterRoute& route);
 
 // What a kernel has to do, averaged over its tiles.
 struct Work {
@@ -14,8 +22,9 @@ struct Work {
   double row_bytes = 0;       // loaded in each step
   double column_bytes = 0;
   double straddling_bytes = 0;  // of those two, in rows that lie in two lines of the L2
-  int steps_per_load = 1;       // of the columns
-  double scale = 1;             // of the whole count, to break a tie
+  ShortRows short_rows;
+  int steps_per_load = 1;  // of the columns
+  double scale = 1;        // of the whole count, to break a tie
 };
 
 // Of an fprop, whose last chunk of channels may need fewer MMAs.

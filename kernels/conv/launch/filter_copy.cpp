@@ -1,16 +1,9 @@
 #include "conv/launch/filter_copy.h"
 
 namespace kiln::conv {
-namespace {
 
 using device::Shape;
 using device::Strides;
-
-i64 repacked_pitch(const Request& request) {
-  return round_up(request.shape.source_channels(), kVectorBytes / request.element_bytes());
-}
-
-}  // namespace
 
 Strides packed_filter(const Shape& shape, i64 pitch) {
   const i64 row = pitch * shape.axes[0].filter;
@@ -42,14 +35,14 @@ Step reduce_step(const Request& request, const device::split_k::Config& config,
       params);
 }
 
-std::size_t repacked_filter_bytes(const Request& request) {
-  return workspace_for(request.shape.dest_channels() * request.shape.taps() *
-                       repacked_pitch(request) * request.element_bytes());
+std::size_t repacked_filter_bytes(const Request& request, int pitch) {
+  return workspace_for(request.shape.dest_channels() * request.shape.taps() * pitch *
+                       request.element_bytes());
 }
 
-Step repack_filter(Request& request) {
+Step repack_filter(Request& request, int pitch) {
   Shape& shape = request.shape;
-  const Strides packed = packed_filter(shape, repacked_pitch(request));
+  const Strides packed = packed_filter(shape, pitch);
   const Operand copy = request.scratch("repacked w", request.element().filter,
                                        {shape.dest_channels(), packed.outer});
 

@@ -16,9 +16,10 @@ Step reduce_step(const Request& request, const device::split_k::Config& config,
                  const device::Params& params);
 
 // The workspace that repack_filter() takes.
-std::size_t repacked_filter_bytes(const Request& request);
+std::size_t repacked_filter_bytes(const Request& request, int pitch);
 // Copies the filter of an fprop with one group to the workspace, as [destination channel][tap]
-// [source channel] with aligned rows, and makes `request` read it from there.
-Step repack_filter(Request& request);
+// [source channel] with `pitch` elements for each tap, and makes `request` read it from there. The
+// elements past the channels are not written.
+Step repack_filter(Request& request, int pitch);
 
 }  // namespace kiln::conv

@@ -24,6 +24,29 @@ bool is_tma_stride(const Request& request, i64 stride) {
   return bytes > 0 && bytes % kVectorBytes == 0 && bytes < i64{1} << 40;
 }
 
+int pitch_of(const Request& request, int alignment) {
+  return round_up(request.shape.source_channels(), alignment / request.element_bytes());
+}
+
+// In a layer that loads its filter again for each tile, and is long enough not to notice the copy.
+bool is_worth_padding(const Request& request) {
+  constexpr double kLeastClocks = 35'000;
+  constexpr std::size_t kMostKeptBytes = 100 << 10;
+  const Shape& shape = request.shape;
+  const i64 bytes = i64{shape.source_channels()} * request.element_bytes();
+  // The padding is never written, so it must fill whole MMAs, which are left out.
+  if (bytes % kSwizzleBytes == 0 || bytes % 32 != 0 || chunk_bytes(request) < kSwizzleBytes)
+    return false;
+  if (shape.groups > 1 || shape.taps() == 1 || request.promotes) return false;
+  const double blocks = ceil_div(shape.dest_channels(), +kBlockRows);
+  const double mmas = blocks * static_cast<double>(shape.taps()) * static_cast<double>(bytes) / 32;
+  const double clocks = mmas * static_cast<double>(shape.y_pixels()) / 2 / request.device.sm_count;
+  const std::size_t copy = repacked_filter_bytes(request, pitch_of(request, kSwizzleBytes));
+  // Statistics share the workspace, so a tight limit is left to them.
+  return clocks >= kLeastClocks && copy > kMostKeptBytes &&
+         copy <= std::min<std::size_t>(request.workspace_limit / 2, 1 << 30);
+}
+
 }  // namespace
 
 TensorMapRecipe start_map(const Request& request, int channels, int row_bytes) {
@@ -178,13 +201,17 @@ FilterRoute::FilterRoute(const Request& request) {
   const bool regular_taps = taps[1] == taps[0] * shape.axes[0].filter &&
                             taps[2] == taps[1] * shape.axes[1].filter &&
                             is_tma_stride(request, taps[0]);
-  if (regular_taps && shape.w_source_stride() == 1 && is_tma_stride(request, shape.w_dest_stride()))
-    return;
-  transposed = regular_taps && request.element().transposes && shape.w_dest_stride() == 1 &&
-               is_tma_stride(request, shape.w_source_stride());
-  if (transposed) return;
-  repacked = true;
-  workspace = repacked_filter_bytes(request);
+  const bool along_rows =
+      regular_taps && shape.w_source_stride() == 1 && is_tma_stride(request, shape.w_dest_stride());
+  const bool down_rows = regular_taps && request.element().transposes &&
+                         shape.w_dest_stride() == 1 &&
+                         is_tma_stride(request, shape.w_source_stride());
+  repacked = !along_rows && !down_rows;
+  padded = is_worth_padding(request);
+  transposed = down_rows && !along_rows && !padded;
+  if (!repacked && !padded) return;
+  pitch = pitch_of(request, padded ? kSwizzleBytes : kVectorBytes);
+  workspace = repacked_filter_bytes(request, pitch);
   cost = {request.device, {KernelKind::kRepackFilter, 0, static_cast<double>(workspace)}};
 }
 
@@ -199,15 +226,16 @@ std::string FilterRoute::refusal(const Request& request) const {
 }
 
 Request FilterRoute::prepare(Request request, Steps& steps) const {
-  if (repacked) steps.push_back(repack_filter(request));
+  if (workspace > 0) steps.push_back(repack_filter(request, pitch));
   return request;
 }
 
 TensorMapRecipe FilterRoute::map(const Request& prepared, int chunk_bytes) const {
   Shape shape = prepared.shape;
   shape.k *= shape.groups;
-  TensorMapRecipe map = transposed ? start_map(prepared, shape.dest_channels(), kSwizzleBytes)
-                                   : start_map(prepared, shape.source_channels(), chunk_bytes);
+  TensorMapRecipe map =
+      transposed ? start_map(prepared, shape.dest_channels(), kSwizzleBytes)
+                 : start_map(prepared, padded ? pitch : shape.source_channels(), chunk_bytes);
   map.type = prepared.element().filter;
   add_axis(map, shape.taps(), shape.w_strides.spatial[0], 1);
   if (transposed) {

@@ -73,6 +73,10 @@ TensorMapRecipe patch_map(const Request& request, int chunk_bytes, int width, in
 struct FilterRoute {
   bool repacked = false;  // TMA can't read it as it is, so it goes through the workspace
   bool transposed = false;
+  // It goes there to fill its last chunk, since TMA takes four times as long for a row that ends
+  // past the tensor's edge.
+  bool padded = false;
+  int pitch = 0;  // of a tap's channels in the workspace
   std::size_t workspace = 0;
   Cost cost;
 

@@ -173,6 +173,7 @@ std::vector<Variant> variants(const Request& request) {
   const device::Shape& shape = request.shape;
   const std::vector<Config> shapes = tile_shapes(request);
   const double unskipped = mean_depth_taps(shape) / shape.axes[2].filter;
+  const FilterRoute filter(request);
   Finalists<Config> finalists;
   for (const Tiling& arrangement : hopper::arrangements(
            request, ceil_div(shape.dest_channels(), device::hopper::kBlockRows), 2)) {
@@ -196,13 +197,13 @@ std::vector<Variant> variants(const Request& request) {
                                             : 1),
           .column_bytes = 1.0 * config.patch_width * config.patch_height * config.chunk_bytes /
                           plane_taps(shape),
+          .short_rows = hopper::short_rows(request, filter),
           .steps_per_load = plane_taps(shape)};
       finalists.offer(hopper::estimate(request, config.tiling, work), config);
     }
     finalists.end_arrangement();
   }
 
-  const FilterRoute filter(request);
   std::vector<Variant> all;
   for (const auto& [cost, config] : finalists.take()) {
     hopper::slots_of(request, config.tiling, count_tiles(shape, config))

@@ -85,6 +85,7 @@ std::vector<Variant> variants(const Request& request) {
       std::min(chunk_bytes, shape.source_channels() * request.element_bytes()),
       shape.source_strides().spatial[0] * request.element_bytes());
 
+  const FilterRoute filter(request);
   Finalists<Config> finalists;
   for (Tiling tiling : hopper::arrangements(
            request, ceil_div(shape.dest_channels(), device::hopper::kBlockRows), 1)) {
@@ -101,13 +102,13 @@ std::vector<Variant> variants(const Request& request) {
           .depth = hopper::mean_depth(request, chunk_bytes),
           .row_bytes = 1.0 * tiling.rows() * chunk_bytes,
           .column_bytes = 1.0 * tiling.columns * chunk_bytes,
-          .straddling_bytes = straddling * (tiling.rows() + tiling.columns) * chunk_bytes};
+          .straddling_bytes = straddling * (tiling.rows() + tiling.columns) * chunk_bytes,
+          .short_rows = hopper::short_rows(request, filter)};
       finalists.offer(hopper::estimate(request, config.tiling, work), config);
     }
     finalists.end_arrangement();
   }
 
-  const FilterRoute filter(request);
   std::vector<Variant> all;
   for (const auto& [cost, config] : finalists.take()) {
     hopper::slots_of(request, config.tiling, count_tiles(shape, config))
