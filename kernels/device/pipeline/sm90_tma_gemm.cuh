@@ -240,7 +240,7 @@ class TmaGemm {
     constexpr int kEach = kTiling.columns / 2;
     const int end = tile.steps.end;
     clear(total);
-    int length = kTiling.run - consumer * kTiling.run / kTiling.consumers;
+    int length = kTiling.run - (kTiling.pingpong ? 0 : consumer * kTiling.run / kTiling.consumers);
 #pragma unroll 1
     for (int begin = tile.steps.begin; begin < end; begin += length, length = kTiling.run) {
       tile.steps = {begin, smaller(begin + length, end)};
