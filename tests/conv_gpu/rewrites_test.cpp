@@ -66,6 +66,29 @@ TEST(ConvSuite, LongStridesAreFoldedIntoChannels) {
   run_suite(cases);
 }
 
+// The channels that fill each vector up must stay zeros, whatever the prologue makes of a zero.
+TEST(ConvSuite, AStrictStemGathersWholeVectors) {
+  const std::vector<tools::Workload> rows = tools::parse_table(
+      "name, n, c, k,  input,  filter, stride, pad, dtype, layout,         passes,            "
+      "prologue\n"
+      "rgb,  2, 3, 16, 13x18,  7,      1,      3,   f32,   channels_first, fwd_bias_relu,\n"
+      "odd,  1, 6, 20, 4x9x10, 1x3x3,  2,      1,   f32,   channels_last,  fwd_bias_residual,\n"
+      "gate, 2, 3, 8,  301,    5,      2,      2,   f32,   channels_first, fwd,               "
+      "a_b_sigmoid\n",
+      "stems");
+  const std::optional<DeviceInfo> device = suite_device();
+  if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";
+  std::vector<Case> cases;
+  for (const tools::Workload& row : rows) {
+    cases.push_back({.name = row.name,
+                     .call = {row.problem},
+                     .fill = Fill::kGaussian,
+                     .edit = plant_non_finite,
+                     .algorithm = "to_nhwc"});
+  }
+  run_suite(cases);
+}
+
 TEST(ConvSuite, RewritesNest) {
   const std::vector<tools::Workload> rows = tools::parse_table(
       "name,            n, c, k,  input, filter, stride, pad, dtype, layout,         passes\n"
