@@ -163,6 +163,15 @@ TEST_F(ConvQuantized, RoundsTiesToEvenAndSaturates) {
   run_suite(cases);
 }
 
+TEST_F(ConvQuantized, ZerosSurviveAnOutputScaleOfZero) {
+  Problem problem = quantized(layer(kSmall), kE4M3, kE4M3, {.output_scale = true});
+  problem.epilogue = {};
+  add_for_each_kernel({.call = {problem}, .fill = Fill::kZeros, .edit = [](HostData& data) {
+                         data.inputs.at(conv::kOutputScale).set({0}, 0);
+                       }});
+  run_suite(cases);
+}
+
 // It stays NaN in e4m3 and is 0 in i8, and amax shows it either way.
 TEST_F(ConvQuantized, ANanReachesOnlyWhatItMeetsAndAmax) {
   const auto add_with = [&](const Problem& problem, OperandId id, const Dims& index) {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "reference/reference.h"
 #include "reference/reference_sums.h"
 
@@ -15,7 +18,10 @@ class ReferenceScales {
   [[nodiscard]] double of_sum(std::int64_t channel) const { return source_ * of_filter(channel); }
   [[nodiscard]] double of_residual() const { return residual_; }
   // With the host's.
-  [[nodiscard]] double of_output() const { return host_output_ * output_; }
+  [[nodiscard]] double of_output() const {
+    const double scale = host_output_ * output_;
+    return std::copysign(std::max(std::abs(scale), 0x1p-127), scale);
+  }
 
   // Whether each factor that comes before the activation is a whole multiple of 1/4.
   [[nodiscard]] bool in_quarters(std::int64_t channel) const;

@@ -45,6 +45,9 @@ class Epilogue {
     if constexpr (kConfig.divides) {
       const auto host = static_cast<float>(params.scalars.output_scale);
       inverse_scale_ = 1 / (kConfig.output_scale ? host * scale(params.output_scale) : host);
+      // A tensor of zeros has an amax of 0, and its zeros must survive the scale that comes of it.
+      constexpr float kLargest = 0x1p127F;
+      if (fabsf(inverse_scale_) > kLargest) inverse_scale_ = copysignf(kLargest, inverse_scale_);
     }
   }
 
