@@ -156,5 +156,29 @@ TEST(Candidates, RunTimeShapesCompileNoSizeIn) {
   }
 }
 
+// With its sizes compiled in, it reads a padded copy of its filter.
+Layer long_layer(Pass pass) { return {.pass = pass, .x = {32, 80, 112, 96}, .w = {112, 80, 3, 3}}; }
+
+TEST(Candidates, RunTimeShapesKeepTheirKernelsWhenALayerGetsShort) {
+  for (const Pass pass : {Pass::kForward, Pass::kBackwardData}) {
+    for (const char* algorithm : {"halo", "im2col"})
+      expect_fit_at_any_size(long_layer(pass), {1, 80, 9, 7}, "h100", algorithm);
+  }
+}
+
+TEST(Candidates, ALimitOfItsOwnWorkspaceLeavesACandidateAsItIs) {
+  const DeviceInfo h100 = DeviceInfo::named("h100");
+  for (const Pass pass : {Pass::kForward, Pass::kBackwardData}) {
+    for (const char* algorithm : {"halo", "im2col"}) {
+      const Candidate best = rank(long_layer(pass), h100, {.algorithm = algorithm}).at(0);
+      ASSERT_GT(best.workspace, 0U);
+      const Candidate again =
+          rank(long_layer(pass), h100, {.workspace_limit = best.workspace, .algorithm = best.name})
+              .at(0);
+      EXPECT_EQ(again.workspace, best.workspace) << best.name;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace kiln::conv::testing

@@ -39,6 +39,12 @@ TEST(Selection, SaysWhyAnAlgorithmIsTurnedDown) {
               HasSubstr("channel stride is 560"));
   EXPECT_THAT(refusal(Layer{.x = {8, 3, 28, 20}, .w = {64, 3, 3, 3}}, "h100", "im2col"),
               HasSubstr("x has one of 6"));
+  for (const Pass pass : {Pass::kForward, Pass::kBackwardFilter}) {
+    const Layer strict{.pass = pass, .type = DataType::kF32, .window = {.stride = {9}}};
+    EXPECT_THAT(refusal(strict, "h100", "split"), HasSubstr("up to 8, not 9"));
+  }
+  const Layer head{.w = {1, 128, 1, 1}, .window = {}, .layout = Layout::kChannelsFirst};
+  EXPECT_THAT(refusal(head, "h100", "pointwise"), HasSubstr("two or more"));
   const Layer tf32{
       .pass = Pass::kBackwardData, .type = DataType::kF32, .math = MathMode::kAllowTf32};
   EXPECT_EQ(refusal(tf32, "h100", "im2col"), "");

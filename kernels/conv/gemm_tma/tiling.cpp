@@ -186,6 +186,7 @@ std::string pointwise_refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (std::string why = refusal(request); !why.empty()) return why;
   if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
+  if (std::min(shape.c, shape.k) == 1) return "needs two or more input and output channels";
   if (!is_pointwise(shape)) return "needs a filter of one tap, stride 1 and no padding";
   return request.runtime_shapes ? "needs sizes that are compiled in" : "";
 }

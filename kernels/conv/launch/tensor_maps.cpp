@@ -38,13 +38,13 @@ bool is_worth_padding(const Request& request) {
   if (bytes % kSwizzleBytes == 0 || bytes % 32 != 0 || chunk_bytes(request) < kSwizzleBytes)
     return false;
   if (shape.groups > 1 || shape.taps() == 1 || request.promotes) return false;
+  if (request.runtime_shapes) return false;  // one kernel must serve every size
   const double blocks = ceil_div(shape.dest_channels(), +kBlockRows);
   const double mmas = blocks * static_cast<double>(shape.taps()) * static_cast<double>(bytes) / 32;
   const double clocks = mmas * static_cast<double>(shape.y_pixels()) / 2 / request.device.sm_count;
   const std::size_t copy = repacked_filter_bytes(request, pitch_of(request, kSwizzleBytes));
-  // Statistics share the workspace, so a tight limit is left to them.
   return clocks >= kLeastClocks && copy > kMostKeptBytes &&
-         copy <= std::min<std::size_t>(request.workspace_limit / 2, 1 << 30);
+         copy <= std::min<std::size_t>(request.workspace_limit, 1 << 30);
 }
 
 }  // namespace

@@ -96,6 +96,14 @@ std::vector<Variant> variants_of(const Algorithm& algorithm, const Request& requ
   return algorithm.variants(request);
 }
 
+std::string why_no_variants(const Algorithm& algorithm, const Request& request) {
+  if (&algorithm == &kSplit.algorithm) {
+    const Request part = kSplit.parts(request).front();
+    if (!is_served(part)) return (part.is_fprop() ? kIm2col : kWgrad).refusal(part);
+  }
+  return "none of its tiles fits the problem, device and workspace limit";
+}
+
 bool breaks_cluster_limit(const Variant& variant, const Request& request) {
   const int limit = request.device.cluster_limit;
   return limit != 0 && largest_cluster(variant.build(request).value_or(Steps{})) > limit;
@@ -134,7 +142,7 @@ std::string collect(const Algorithm& algorithm, const Request& request,
     if (request.second && algorithm.variants != nullptr) variant.config += "/fused";
     choices.push_back({&algorithm, std::move(variant)});
   }
-  return variants.empty() ? "none of its tiles fits the problem, device and workspace limit" : "";
+  return variants.empty() ? why_no_variants(algorithm, request) : "";
 }
 
 std::vector<Choice> forced_choices(const Request& request, std::string_view forced) {
