@@ -185,7 +185,7 @@ TEST(LayerKinds, EachKindOf8BitLayerGetsAFastAlgorithm) {
 }
 
 TEST(LayerKinds, PatchesAreRestatedAsRows) {
-  Layer layer{.x = {32, 3, 192, 320}, .w = {384, 3, 16, 16}, .window = {.stride = {16}}};
+  Layer layer{.x = {64, 3, 192, 320}, .w = {384, 3, 16, 16}, .window = {.stride = {16}}};
   for (const Pass pass : {Pass::kForward, Pass::kBackwardFilter, Pass::kBackwardData}) {
     layer.pass = pass;
     EXPECT_THAT(rank(layer, DeviceInfo::named("h100"))[0].name,
