@@ -97,8 +97,10 @@ TEST_F(ConvQuantizedApi, AReproducerKeepsTheTypesAndFailsAgain) {
   const test::Folder folder;
   KernelManager debugging({.debug = DebugMode::kFull, .tune = false, .dump_dir = folder.path()});
   const Rig rig({problem}, Fill::kZeros);
-  fill_bytes(rig.device.operands(0).at(kOutputScale), 0, sizeof(float), rig.stream);
-  EXPECT_THAT(testing::error_of([&] { rig.execute(Plan(debugging, problem)); }),
+  // Finite scales whose product isn't, which makes NaN of a zero.
+  for (const OperandId id : {kSourceScale, kFilterScale})
+    fill_bytes(rig.device.operands(0).at(id), 0x7e, sizeof(float), rig.stream);
+  ASSERT_THAT(testing::error_of([&] { rig.execute(Plan(debugging, problem)); }),
               AllOf(HasSubstr("nan to y["), HasSubstr("e4m3[2x48x5x7]")));
   const std::filesystem::path saved = std::filesystem::directory_iterator(folder.path())->path();
   EXPECT_THAT(testing::error_of([&] { debug::replay(saved); }), HasSubstr("nan to y["));

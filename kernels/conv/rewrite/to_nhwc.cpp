@@ -42,7 +42,7 @@ bool scatters_phases(const Request& request) {
          std::min(shape.c, shape.k) > kThin && request.out.view.shape.product() >= kLargeOutput;
 }
 
-// Strict f32 has no TMA kernel, but gathering an RGB pixel as one vector halves a stem's time.
+// Strict f32 has no TMA kernel, but a stem gathers an RGB pixel faster as one vector.
 bool is_strict_stem(const Request& request) {
   const Shape& shape = request.shape;
   return request.type == DataType::kF32 && !request.tf32 && shape.pass == device::Pass::kForward &&
