@@ -36,6 +36,21 @@ def in_bf16(device):
 
 
 @pytest.fixture
+def sums_in_f32(device):
+    """CUDA's autocast gives sums a type, also in a backward graph. The CPU's must be told to."""
+    operator = torch.ops.aten.sum.dim_IntList
+
+    def widened(x, dim, keepdim=False, *, dtype=None):
+        with torch.autocast(device, enabled=False):
+            return operator(x, dim, keepdim, dtype=dtype or torch.float32)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if device == "cpu":
+            library.impl(operator, widened, "AutocastCPU")
+        yield
+
+
+@pytest.fixture
 def forced():
     with rig.kt.enabled(force=True):
         yield

@@ -310,6 +310,7 @@ class Mixer(nn.Module):
         return x + self.mlp(self.conv(x).movedim(1, -1).contiguous()).movedim(-1, 1)
 
 
+@pytest.mark.usefixtures("sums_in_f32")
 def test_a_linear_layers_data_gradient_takes_a_derivative():
     result = rewritten(model := randomised(Mixer()))
     as_accurate_as_autocast(model, result.call, (8, 8, 9, 7))

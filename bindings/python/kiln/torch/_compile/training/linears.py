@@ -41,7 +41,11 @@ def _column_sums(node: Node) -> Iterator[Node]:
     for user in node.users:
         if is_reshape(user) and shape(user) and equal(shape(user)[-1], shape(node)[-1]):
             yield from _column_sums(user)
-        elif user.target is aten.sum.dim_IntList and user.args[1] == leading and not user.kwargs:
+        elif (
+            user.target is aten.sum.dim_IntList
+            and user.args[1] == leading
+            and user.kwargs.get("dtype") in (None, torch.float32)  # as CUDA's autocast asks
+        ):
             yield user
 
 
