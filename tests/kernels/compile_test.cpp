@@ -130,10 +130,14 @@ TEST(Compile, Pointwise) {
               .w = {512, 256, 1, 1},
               .window = {},
               .layout = Layout::kChannelsFirst};
-  Layer data = layer;
+  Layer data = layer, scaled = layer;
   data.pass = Pass::kBackwardData;
-  layer.epilogue = {.bias = true, .scale = true, .residual = static_cast<Problem>(layer).y};
-  expect_clean("h100", {{layer, "pointwise", "x256/wg2"}, {data, "pointwise", "pingpong"}});
+  layer.epilogue = {.bias = true, .residual = static_cast<Problem>(layer).y};
+  scaled.epilogue = layer.epilogue;
+  scaled.epilogue.scale = true;
+  expect_clean("h100", {{scaled, "pointwise", "/wg2"},
+                        {layer, "pointwise", "x256/wg2"},
+                        {data, "pointwise", "pingpong"}});
 }
 
 TEST(Compile, Planar) {

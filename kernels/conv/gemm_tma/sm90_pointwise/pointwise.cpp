@@ -36,6 +36,8 @@ std::string refusal(const Request& request) {
   return FilterRoute(request).refusal(request);
 }
 
+constexpr int kMostColumnsWithTwoTerms = 192;
+
 i64 count_steps(const Request& request, const Config& config) {
   return ceil_div(request.shape.source_channels(), config.chunk);
 }
@@ -44,6 +46,9 @@ i64 count_steps(const Request& request, const Config& config) {
 bool fit(Config& config, const Request& request, const FilterRoute& filter) {
   Tiling& tiling = config.tiling;
   tiling.pixel_rows = true;
+  // ptxas loads the terms of many columns at once, and two for each can spill.
+  if (request.epilogue.bias && request.epilogue.scale && tiling.columns > kMostColumnsWithTwoTerms)
+    return false;
   config.chunk = hopper::chunk_bytes(request) / request.element_bytes();
   config.filter_transposed = filter.transposed;
   const auto tiles = count_tiles(request.shape, tiling);
