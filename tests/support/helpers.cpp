@@ -5,7 +5,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <mutex>
 
 #include "base/file.h"
@@ -103,7 +105,27 @@ std::string ptx(std::string_view target, std::string_view version) {
       version, target);
 }
 
+#ifdef __SANITIZE_ADDRESS__
+// GCC's ASan doesn't guard its allocator at a fork, so the child hangs if another thread was in it.
+// The wait has a limit, since some tests fork beside a busy thread on purpose.
+static void let_other_threads_sleep() {
+  const auto is_busy = [](const fs::directory_entry& task) {
+    std::string status;
+    std::getline(std::ifstream(task.path() / "stat"), status);
+    return task.path().filename() != std::to_string(::gettid()) && !status.empty() &&
+           status.find(") S ") == std::string::npos;
+  };
+  for (int i = 0; i < 200; ++i) {
+    if (std::ranges::none_of(fs::directory_iterator("/proc/self/task"), is_busy)) return;
+    ::usleep(1000);
+  }
+}
+#endif
+
 pid_t spawn(const std::function<int()>& body) {
+#ifdef __SANITIZE_ADDRESS__
+  let_other_threads_sleep();
+#endif
   std::fflush(nullptr);
   const pid_t child = ::fork();
   if (child < 0) throw std::system_error(errno, std::generic_category());
