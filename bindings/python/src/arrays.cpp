@@ -29,6 +29,12 @@ const dlpack::Exchange* exchange_of(nb::handle type) {
   return table != nullptr && table->view != nullptr ? table : nullptr;
 }
 
+// From NumPy 2.6 on these have DLPack's methods, but a kernel takes them by value.
+bool is_numpy_scalar(nb::handle object) {
+  const nb::handle numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy");
+  return numpy && nb::hasattr(numpy, "generic") && nb::isinstance(object, numpy.attr("generic"));
+}
+
 Protocol protocol_of(nb::handle object) {
   using enum Protocol::Kind;
   // Guarded by the GIL. A type that is listed is kept alive, so that its address isn't reused.
@@ -50,7 +56,7 @@ Protocol protocol_of(nb::handle object) {
   } else if (nb::hasattr(object, "__cuda_array_interface__")) {
     return {kInterface};  // of this instance only
   } else {
-    return {nb::hasattr(object, "__dlpack__") ? kCapsule : kNone};
+    return {nb::hasattr(object, "__dlpack__") && !is_numpy_scalar(object) ? kCapsule : kNone};
   }
   known->emplace(type.inc_ref().ptr(), protocol);
   return protocol;

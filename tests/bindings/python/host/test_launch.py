@@ -188,6 +188,15 @@ def test_every_kind_of_scalar_and_a_struct():
         bare(True, np.int8(-3), *rest)
 
 
+def test_a_numpy_scalar_with_dlpack_is_still_a_number():
+    class Scalar(np.float32):
+        __dlpack__ = np.zeros(()).__dlpack__
+        __dlpack_device__ = np.zeros(()).__dlpack_device__
+
+    kiln.compile("__global__ void one(float) {}", "one")(Scalar(1.5), grid=1, block=1)
+    assert last_launch()["params"] == [struct.pack("f", 1.5)]
+
+
 def test_tensor_maps_are_encoded_and_checked():
     source = """
     struct alignas(64) Map { char bytes[128]; };
