@@ -166,6 +166,16 @@ KILN_INLINE float widen_half_of(u32 pair, int half) {
   return widen(T{static_cast<unsigned short>(pair >> 16 * half)});
 }
 
+// To a value of T. A pair's conversion runs at four times the rate of a single bf16's.
+template <class T>
+KILN_INLINE RealOf<T> rounded(RealOf<T> value) {
+  if constexpr (kPacksInPairs<T>) {
+    return widen_half_of<T>(narrow_pair<T>(value, value), 0);
+  } else {
+    return widen(narrow<T>(value));
+  }
+}
+
 template <class T>
 KILN_INLINE float widen_byte_of(u32 four, int byte) {
   if constexpr (kSame<T, Int8>) {

@@ -10,19 +10,21 @@ template <class Real>
 using GradientSums = Vector<Real, 2>;
 
 // The normal distribution plus v times its density, for a result of type T. For 16 bits, both come
-// from one exponential, by formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7.
+// from one exponential, by formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7. The
+// slopes at v and -v add up to 1.
 template <class T>
 KILN_INLINE Accumulator<T> gelu_slope(Accumulator<T> v) {
   using Real = Accumulator<T>;
-  constexpr Real kPeak = 0.39894228040143267794;
   if constexpr (sizeof(T) <= 2) {
-    float bell, t;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(bell) : "f"(v * v * -0.7213475204444817f));
+    constexpr float kLog2Peak = -1.3257480647361595f;
+    float density, t;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(density) : "f"(v * v * -0.72134752f + kLog2Peak));
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(1 + 0.2316419f * fabsf(v)));
     const float high = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
-    const float tail = t * (0.31938153f + t * (-0.356563782f + t * high));
-    return v < 0 ? kPeak * bell * (v + tail) : 1 + kPeak * bell * (v - tail);
+    const float below = density * (t * (0.31938153f + t * (-0.356563782f + t * high)) - fabsf(v));
+    return v < 0 ? below : 1 - below;
   } else {
+    constexpr Real kPeak = 0.39894228040143267794;
     return erfc(v * Real(-0.70710678118654752440)) / 2 + v * kPeak * exp(v * v / -2);
   }
 }
@@ -78,7 +80,7 @@ class ChannelDerivative {
     if constexpr (kMultiplies) {
       const Real v = kConfig.from_result ? result : kConfig.a_and_b ? fma(a_, raw, b_) : raw;
       g = times_derivative<kConfig.activation, kConfig.from_result, T>(g, v, coefficient_);
-      if constexpr (kConfig.activation > Activation::kClippedRelu) g = widen(narrow<T>(g));
+      if constexpr (kConfig.activation > Activation::kClippedRelu) g = rounded<T>(g);
     }
     sums_[0] += g;
     if constexpr (kHasNorm) sums_[1] += g * (raw - mean_);

@@ -7,6 +7,14 @@
 
 namespace kiln::device::hopper {
 
+// A 1x1 layer keeps memory busy unless its derivative is long, and a prefetch then costs 7%.
+template <class Layer>
+KILN_CONSTEXPR bool prefetches_for_derivative() {
+  if constexpr (kHasDerivative<Layer>)
+    return Layer::kShape.taps() > 1 || Layer::kDerivative.activation == Activation::kGelu;
+  return false;
+}
+
 // Stores the staged blocks of a consumer's tile through the derivative. A thread takes eight
 // channels of every 16th column. By then the accumulators' registers are free, so it reads the
 // forward pass's tensors straight into those, many columns at a time.
@@ -50,12 +58,17 @@ class TileDerivative {
     for (int first = 0; first < kLines; first += kAtOnce) {
       Location locations[kAtOnce];
       Line raw[kAtOnce], results[kAtOnce];
+      bool any_valid = false;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         locations[i] = locate((first + i) * 16 + thread_ / 8);
+        any_valid |= locations[i].valid;
         raw[i] = kReadsRaw ? load(params_.raw, locations[i]) : Line{};
         results[i] = kConfig.from_result ? load(params_.activated, locations[i]) : Line{};
       }
+      // Without both, ptxas starts on the first lines before it has asked for the last.
+      __syncwarp();
+      if (!any_valid) continue;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         Line line{};  // other columns hold anything, even NaNs

@@ -70,8 +70,7 @@ class TileStore {
       if (epilogue_.reads_z()) prefetch_z(to);
     }
     if constexpr (!kTiling.pixel_rows) load_terms_of_rows(to);
-    // A 1x1 layer keeps memory busy anyway, and there a prefetch costs 7%.
-    if constexpr (kHasDerivative<Layer> && Layer::kShape.taps() > 1) {
+    if constexpr (prefetches_for_derivative<Layer>()) {
 #pragma unroll 1
       for (int i = thread(); i < kBlocks * kColumns; i += kWarpgroup)
         TileDerivative<Layer>::prefetch(params_, locate(to, i % kBlocks, 0, i / kBlocks));
