@@ -370,6 +370,7 @@ TEST(ConvSuite, SwappedTurnsAHeadIntoAStem) {
       "valid,  2, 24, 3, 13x18, 7x5,    0,       1,        1,    bf16,  channels_first, wgrad\n"
       "uneven, 3, 16, 2, 9x16,  3x2,    0x3:4x1, 2x3,      0,    tf32,  channels_first, wgrad\n"
       "line,   2, 32, 1, 500,   7,      6:0,     1,        0,    f16,   channels_first, wgrad\n"
+      "strict, 2, 20, 3, 9x11,  3x2,    1,       1,        0,    f32,   channels_first, wgrad\n"
       "volume, 1, 16, 4, 4x6x8, 3,      1,       1,        1,    bf16,  channels_last,  wgrad\n");
 }
 

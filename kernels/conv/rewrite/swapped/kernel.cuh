@@ -17,6 +17,9 @@ struct Element {
   KILN_INLINE Element(const Shape& shape, u32 index)
       : tap(filter_tap<Int>(shape, index / shape.k)), c(tap.outer) {
     tap.outer = index % shape.k;
+#pragma unroll
+    for (int axis = 0; axis < kAxes; ++axis)
+      tap.at[axis] = shape.axes[axis].filter - 1 - tap.at[axis];
   }
 };
 

@@ -5,13 +5,12 @@
 #include "conv/cost/model.h"
 #include "conv/launch/filter_copy.h"
 #include "conv/problem/layout.h"
-#include "conv/problem/refusals.h"
 #include "conv/rewrite/rewrite.h"
 #include "conv/rewrite/swapped/config.h"
 
 // The filter gradient of a head. At stride 1, x and dy can trade places if the filter is flipped
 // and transposed. That gives the gradient of a stem, whose few channels share MMAs by taps. Its
-// result goes to the workspace, and a small kernel finishes it.
+// result goes to the workspace, and a small kernel turns it back.
 namespace kiln::conv {
 namespace {
 
@@ -43,7 +42,8 @@ std::string refusal(const Request& request) {
     if (a.pad > reach_of(a) || shape.extents.y[axis] > shape.extents.x[axis] + a.pad)
       return "needs padding that is less than the filter's extent";
   }
-  if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
+  if (request.real_type() != DataType::kF32)
+    return fmt::format("accumulates in f32, so doesn't take {}", to_string(request.type));
   if (request.out.view.shape.product() > 1 << 30) return "counts the filter's elements in 30 bits";
   return workspace_refusal(request, scratch_bytes(request));
 }
@@ -59,7 +59,6 @@ std::vector<Request> as_stem(const Request& original) {
   std::swap(shape.extents.x, shape.extents.y);
   std::swap(shape.extents.x_strides, shape.extents.y_strides);
   shape.w_strides = packed_filter(shape, shape.c);
-  shape.flip = !shape.flip;
   for (device::Axis& a : shape.axes) a.pad = reach_of(a) - a.pad;
   make_regular(request);
   return {request};
