@@ -89,6 +89,24 @@ TEST(ConvSuite, SectionsOfADepthwiseFilterAddUpToItsWindow) {
   run_suite(cases);
 }
 
+TEST(ConvSuite, DepthwiseGivesEachPlaneOfADataGradientItsOwnTaps) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(
+           "n, c, k, input,  filter, stride, pad,   dilation, groups, layout,         passes\n"
+           "1, 8, 8, 11x6x7, 5x3x3,  3x1x2,  2x1x1, 1,        8,      channels_last,  dgrad\n"
+           "1, 8, 8, 11x6x7, 2x3x3,  3x1x2,  0x1x1, 1,        8,      channels_last,  dgrad\n"
+           "1, 2, 4, 13x6x7, 3,      2x1x1,  3x1x1, 3x1x1,    2,      channels_first, dgrad\n"
+           "1, 2, 4, 14x6x7, 7x2x2,  4x1x1,  5x1x1, 1,        2,      channels_first, dgrad\n",
+           "planes")) {
+    cases.push_back({.name = row.name,
+                     .call = {row.problem},
+                     .seed = cases.size(),
+                     .edit = spoil_edges,
+                     .algorithm = "depthwise"});
+  }
+  run_suite(cases);
+}
+
 // A value of a signal, from its image, its place along the line from 0 to 1, and white noise.
 struct Signal {
   std::string_view name;

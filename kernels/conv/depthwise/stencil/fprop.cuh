@@ -151,13 +151,16 @@ class Fprop {
     constexpr Reach kDeep = kConfig.tiling.reach(Layer::kShape, 2);
     constexpr int kMembers = Layer::kShape.source_channels();
     const int looped_rows = kConfig.by_row ? taps[1] : 1;
+    // Threads of different phases stay together if each goes straight to its own taps.
+    constexpr int kTapStep = kDeep.dilation == 1 ? kDeep.down : 1;
+    const int first_tap = u32(kDeep.phase + (kTapStep - 1) * at[2]) % kTapStep;
     stage += Run::offset(at);
 #pragma unroll 1
     for (int member = 0; member < kMembers; ++member) {
       const int y_channel = at[kChannel] * kMembers + member;
       const int channel = static_cast<u32>(y_channel) / shape_.dest_channels();
 #pragma unroll 1
-      for (int t = 0; t < taps[2]; ++t) {
+      for (int t = first_tap; t < taps[2]; t += kTapStep) {
         const int plane = kDeep.source(at[2], t);
         if (kDeep.down > 1 && plane < 0) continue;
 #pragma unroll 1
