@@ -67,25 +67,28 @@ TEST(ConvSuite, LongStridesAreFoldedIntoChannels) {
 }
 
 // The channels that fill each vector up must stay zeros, whatever the prologue makes of a zero.
-TEST(ConvSuite, AStrictStemGathersWholeVectors) {
+TEST(ConvSuite, AFewChannelsAreStackedAsPlanes) {
   const std::vector<tools::Workload> rows = tools::parse_table(
-      "name, n, c, k,  input,  filter, stride, pad, dtype, layout,         passes,            "
-      "prologue\n"
-      "rgb,  2, 3, 16, 13x18,  7,      1,      3,   f32,   channels_first, fwd_bias_relu,\n"
-      "odd,  1, 6, 20, 4x9x10, 1x3x3,  2,      1,   f32,   channels_last,  fwd_bias_residual,\n"
-      "gate, 2, 3, 8,  301,    5,      2,      2,   f32,   channels_first, fwd,               "
-      "a_b_sigmoid\n",
+      "name,   n, c,  k,  input, filter, stride, pad, groups, dtype, layout,         passes\n"
+      "rgb,    2, 3,  16, 13x18, 7,      2,      3,   1,      f32,   channels_first, "
+      "fwd_bias_relu+dgrad+wgrad\n"
+      "pixels, 2, 3,  12, 9x10,  3,      1,      1,   1,      f32,   channels_last,  "
+      "fwd_bias_residual+dgrad+wgrad\n"
+      "groups, 2, 12, 15, 7x9,   3,      1,      1,   3,      f32,   channels_first, "
+      "fwd_scale+dgrad+wgrad\n"
+      "slices, 1, 16, 8,  6x7,   3,      2,      1,   2,      f32,   channels_last,  "
+      "fwd+dgrad+wgrad\n"
+      "stereo, 2, 2,  8,  301,   8,      4,      2,   1,      f32,   channels_first, "
+      "fwd+dgrad+wgrad\n",
       "stems");
-  const std::optional<DeviceInfo> device = suite_device();
-  if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";
   std::vector<Case> cases;
   cases.reserve(rows.size());
   for (const tools::Workload& row : rows) {
-    cases.push_back({.name = row.name,
+    cases.push_back({.name = fmt::format("{} {}", row.name, row.pass),
                      .call = {row.problem},
                      .fill = Fill::kGaussian,
                      .edit = plant_non_finite,
-                     .algorithm = "to_nhwc"});
+                     .algorithm = "stacked"});
   }
   run_suite(cases);
 }

@@ -28,7 +28,9 @@ enum class Family {
 
 Family family_for(const conv::Algorithm* algorithm) {
   if (algorithm == &conv::kWindow || algorithm == &conv::kFft) return Family::kLines;
-  if (algorithm == &conv::kSplit.algorithm || algorithm == &conv::kSplitMma) return Family::kFloats;
+  if (algorithm == &conv::kSplit.algorithm || algorithm == &conv::kSplitMma ||
+      algorithm == &conv::kStacked.algorithm)
+    return Family::kFloats;
   if (algorithm == &conv::kFolded.algorithm) return Family::kStrided;
   return algorithm == &conv::kPatch.algorithm ? Family::kPatches : Family::kImages;
 }

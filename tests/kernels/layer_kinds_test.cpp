@@ -145,6 +145,25 @@ TEST(LayerKinds, StrictF32GoesToTensorCoresThatAreFastEnough) {
     EXPECT_THAT(candidate.name, ::testing::ContainsRegex("^split:(halo|im2col|wgrad):"));
 }
 
+TEST(LayerKinds, AFewChannelsOfStrictF32AreStacked) {
+  Layer layer{.type = DataType::kF32,
+              .x = {48, 3, 200, 160},
+              .w = {16, 3, 5, 5},
+              .window = {.pad_low = {2}},
+              .layout = Layout::kChannelsFirst};
+  for (const Pass pass : {Pass::kForward, Pass::kBackwardData, Pass::kBackwardFilter}) {
+    layer.pass = pass;
+    EXPECT_EQ(best(layer, "h100"), "stacked") << to_string(pass);
+  }
+  for (const Candidate& candidate :
+       rank(layer, DeviceInfo::named("h100"), {.algorithm = "stacked"}))
+    EXPECT_THAT(candidate.name, ::testing::StartsWith("stacked:depthwise:"));
+  layer.x[0] = 0;
+  EXPECT_THAT(refusal(layer, "h100", "stacked", {}), HasSubstr("the batch is empty"));
+  layer.math = MathMode::kAllowTf32;
+  EXPECT_THAT(refusal(layer, "h100", "stacked", {}), HasSubstr("strict f32"));
+}
+
 Problem in_8_bits(Problem problem, DataType type) {
   problem.x.type = problem.w.type = problem.y.type = type;
   return problem;

@@ -11,18 +11,18 @@ namespace kiln::conv {
 extern const Algorithm kHalo, kIm2col, kWgrad, kNarrow, kPlanar, kPlanarWgrad, kPicked, kTurned,
     kPointwise, kPointwiseWgrad, kMma, kSplitMma, kFma, kWindow, kFft, kDepthwise, kBanded,
     kBiasSum, kMatvec, kDirect;
-extern const Rewrite kMatmul, kPatch, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit, kWidened,
-    kUnfused, kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass, kDerivativePass,
-    kNormBackwardPass;
+extern const Rewrite kMatmul, kPatch, kStacked, kSwapped, kToNhwc, kFolded, kUnrolled, kSplit,
+    kWidened, kUnfused, kUpsampled, kSourcePass, kGathered, kNormPass, kStatisticsPass,
+    kDerivativePass, kNormBackwardPass;
 
 inline constexpr std::array kKernelAlgorithms = {
     &kHalo,   &kIm2col,    &kWgrad,          &kNarrow,  &kPlanar,   &kPlanarWgrad, &kPicked,
     &kTurned, &kPointwise, &kPointwiseWgrad, &kMma,     &kSplitMma, &kFma,         &kWindow,
     &kFft,    &kDepthwise, &kBanded,         &kBiasSum, &kMatvec,   &kDirect};
 inline constexpr std::array kRewrites = {
-    &kMatmul,   &kPatch,          &kSwapped,        &kToNhwc,          &kFolded,     &kUnrolled,
-    &kSplit,    &kWidened,        &kUnfused,        &kUpsampled,       &kSourcePass, &kGathered,
-    &kNormPass, &kStatisticsPass, &kDerivativePass, &kNormBackwardPass};
+    &kMatmul,   &kPatch,    &kStacked,        &kSwapped,        &kToNhwc,          &kFolded,
+    &kUnrolled, &kSplit,    &kWidened,        &kUnfused,        &kUpsampled,       &kSourcePass,
+    &kGathered, &kNormPass, &kStatisticsPass, &kDerivativePass, &kNormBackwardPass};
 
 // To the caller, both are algorithms.
 inline constexpr auto kAlgorithms = [] {

@@ -17,6 +17,24 @@ std::pair<bool, double> rank_of(const Choice& choice) {
   return {choice.variant.is_last_resort, choice.variant.cost.us()};
 }
 
+// Up to `count` of the ranked choices, or all for 0.
+std::vector<Choice> promising(std::vector<Choice> choices, std::size_t count) {
+  constexpr double kHopeless = 1.75;
+  if (count == 0) return choices;
+  auto limit = rank_of(choices.front());
+  limit.second *= kHopeless;
+  std::erase_if(choices, [&](const Choice& choice) { return rank_of(choice) > limit; });
+  // The model compares configurations better than algorithms, so each algorithm's best is timed.
+  std::set<const Algorithm*> seen;
+  std::vector<Choice> chosen, others;
+  for (Choice& choice : choices)
+    (seen.insert(choice.algorithm).second ? chosen : others).push_back(std::move(choice));
+  std::ranges::move(others, std::back_inserter(chosen));
+  if (chosen.size() > count) chosen.resize(count);
+  std::ranges::stable_sort(chosen, {}, rank_of);
+  return chosen;
+}
+
 const Algorithm& find_algorithm(std::string_view name) {
   std::string known;
   for (const Algorithm* algorithm : kAlgorithms) {
@@ -68,14 +86,26 @@ bool is_served(const Request& part) {
   });
 }
 
+std::string collect(const Algorithm& algorithm, const Request& request,
+                    std::vector<Choice>& choices);
+
+std::vector<Choice> rank_for_part(const Rewrite& rewrite, const Request& part) {
+  std::vector<Choice> choices;
+  if (rewrite.target.empty()) return is_served(part) ? rank_choices(part, {}) : choices;
+  collect(find_algorithm(rewrite.target), part, choices);
+  std::ranges::stable_sort(choices, {}, rank_of);
+  return choices;
+}
+
 // The parts' times add up, so each is varied beside the others' best.
 std::vector<Variant> apply_rewrite(const Rewrite& rewrite, const Request& request) {
   std::vector<std::vector<Choice>> shortlists;
   std::vector<Choice> best;
   for (const Request& part : rewrite.parts(request)) {
-    if (!is_served(part)) return {};
+    std::vector<Choice> ranked = rank_for_part(rewrite, part);
+    if (ranked.empty()) return {};
     // The last resort keeps the direct kernel, which alone takes an empty batch or a vast one.
-    shortlists.push_back(shortlist_choices(part, {}, part.any_strides ? 0 : rewrite.candidates));
+    shortlists.push_back(promising(std::move(ranked), part.any_strides ? 0 : rewrite.candidates));
     best.push_back(shortlists.back().front());
   }
   std::vector<Variant> all{rewritten(rewrite, request, best)};
@@ -100,6 +130,11 @@ std::string why_no_variants(const Algorithm& algorithm, const Request& request) 
   if (&algorithm == &kSplit.algorithm) {
     const Request part = kSplit.parts(request).front();
     if (!is_served(part)) return (part.is_fprop() ? kIm2col : kWgrad).refusal(part);
+  }
+  for (const Rewrite* rewrite : kRewrites) {
+    if (&rewrite->algorithm != &algorithm || rewrite->target.empty()) continue;
+    const Request part = rewrite->parts(request).front();
+    if (std::string why = find_algorithm(rewrite->target).refusal(part); !why.empty()) return why;
   }
   return "none of its tiles fits the problem, device and workspace limit";
 }
@@ -260,21 +295,7 @@ std::vector<Choice> rank_choices(const Request& request, std::string_view forced
 
 std::vector<Choice> shortlist_choices(const Request& request, std::string_view forced,
                                       std::size_t count) {
-  constexpr double kHopeless = 1.75;
-  std::vector<Choice> choices = rank_choices(request, forced);
-  if (count == 0) return choices;
-  auto limit = rank_of(choices.front());
-  limit.second *= kHopeless;
-  std::erase_if(choices, [&](const Choice& choice) { return rank_of(choice) > limit; });
-  // The model compares configurations better than algorithms, so each algorithm's best is timed.
-  std::set<const Algorithm*> seen;
-  std::vector<Choice> chosen, others;
-  for (Choice& choice : choices)
-    (seen.insert(choice.algorithm).second ? chosen : others).push_back(std::move(choice));
-  std::ranges::move(others, std::back_inserter(chosen));
-  if (chosen.size() > count) chosen.resize(count);
-  std::ranges::stable_sort(chosen, {}, rank_of);
-  return chosen;
+  return promising(rank_choices(request, forced), count);
 }
 
 std::vector<Choice> general_choices(const Problem& validated, const Request& request) {

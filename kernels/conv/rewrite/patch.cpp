@@ -48,24 +48,13 @@ std::string refusal(const Request& request) {
   return {};
 }
 
-// The channels become an outermost axis, with one patch along it.
-void stack_planes(Shape& shape) {
-  const int axis = shape.rank++;
-  shape.axes[axis] = {.filter = shape.c, .stride = shape.c};
-  shape.extents.x[axis] = shape.c;
-  for (Strides* strides : {&shape.extents.x_strides, &shape.w_strides}) {
-    strides->spatial[axis] = strides->channel;
-    strides->channel = 1;
-  }
-  shape.c = 1;
-}
-
 void join_rows(Shape& shape) {
   const int width = shape.axes[0].filter;
   shape.c *= width;
   shape.axes[0] = {};
   shape.extents.x[0] = shape.extents.y[0];
   shape.extents.x_strides.spatial[0] *= width;
+  shape.extents.x_strides.channel = shape.w_strides.channel = 1;
 }
 
 // TMA has no stride as long as a patch, so each band of patches becomes an image, where images
@@ -89,7 +78,7 @@ void part_bands(Shape& shape) {
 std::vector<Request> as_rows(const Request& original) {
   Request request = original;
   Shape& shape = request.shape;
-  if (!has_packed_pixels(shape)) stack_planes(shape);
+  if (!has_packed_pixels(shape)) stack_channels(shape);
   join_rows(shape);
   if (!shape.transposed()) part_bands(shape);
   make_regular(request);

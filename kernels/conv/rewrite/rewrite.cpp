@@ -31,6 +31,18 @@ void drop_resampling(device::Shape& shape) {
   shape.padding = device::Padding::kZeros;
 }
 
+void stack_channels(device::Shape& shape) {
+  const int axis = shape.rank++;
+  // With one window any stride serves, and at this one a data gradient's phases have a tap each.
+  shape.axes[axis] = {.filter = shape.c, .stride = shape.transposed() ? shape.c : 1};
+  shape.extents.x[axis] = shape.c;
+  for (device::Strides* strides : {&shape.extents.x_strides, &shape.w_strides}) {
+    strides->spatial[axis] = strides->channel;
+    strides->channel *= shape.c;
+  }
+  shape.c = 1;
+}
+
 void make_regular(Request& request) {
   device::Shape& shape = request.shape;
   device::Extents& extents = shape.extents;

@@ -17,6 +17,7 @@ struct Rewrite {
   // The parts. Their operands keep their views, and their workspace starts after the scratch.
   std::vector<Request> (*parts)(const Request&) = nullptr;
   std::size_t candidates = 12;  // of each part
+  std::string_view target;      // the one algorithm that gains by it, if any
 
   // The workspace that carries results from one launch to a later one.
   std::size_t (*scratch_bytes)(const Request&) = nullptr;
@@ -33,6 +34,9 @@ std::string workspace_refusal(const Request& request, std::size_t bytes);
 std::array<i64, device::kAxes> resampled_sizes(const device::Shape& shape);
 // For a shape whose x now has those sizes.
 void drop_resampling(device::Shape& shape);
+
+// Makes each group's input channels an outermost spatial axis, which the filter covers.
+void stack_channels(device::Shape& shape);
 
 // Gives the axes that now have size 1 their strides, and a missing residual the output's.
 void make_regular(Request& request);

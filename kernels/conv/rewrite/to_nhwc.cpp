@@ -42,25 +42,11 @@ bool scatters_phases(const Request& request) {
          std::min(shape.c, shape.k) > kThin && request.out.view.shape.product() >= kLargeOutput;
 }
 
-// Strict f32 has no TMA kernel, but a stem gathers an RGB pixel faster as one vector.
-bool is_strict_stem(const Request& request) {
-  const Shape& shape = request.shape;
-  return request.type == DataType::kF32 && !request.tf32 && shape.pass == device::Pass::kForward &&
-         shape.groups == 1 && shape.c > 1 && shape.c < kFewChannels && shape.taps() > 1;
-}
-
 Restatement as_nhwc(const Request& request) {
   // Below this, scattering a filter gradient costs less than another launch.
   constexpr i64 kLargeFilter = 1 << 19;
   const Shape& shape = request.shape;
   Restatement result{.names = {"x as NHWC", "w as NHWC", "dy as NHWC"}, .shape = shape};
-  const i64 taps[] = {shape.axes[0].filter, shape.axes[1].filter, shape.axes[2].filter};
-  if (is_strict_stem(request)) {
-    result.x = subsampled(result.shape);
-    result.w = Arrangement::of(taps);
-    result.shape.c = round_up(shape.c, kVectorBytes / request.element_bytes());  // with zeros
-    return result;
-  }
   if (!shape.transposed() && !tma_reads(request, shape.extents.x_strides))
     result.x = subsampled(result.shape);
   if (scatters_phases(request)) result.x = Arrangement::of(shape.extents.x);
@@ -72,6 +58,7 @@ Restatement as_nhwc(const Request& request) {
           ? hopper::FilterRoute(request).repacked
           : shape.w_strides.channel != 1 && request.out.view.shape.product() >= kLargeFilter;
   if (!moves_filter) return result;
+  const i64 taps[] = {shape.axes[0].filter, shape.axes[1].filter, shape.axes[2].filter};
   result.w = Arrangement::of(taps);
   if (shape.transposed()) result.w->along = Along::kOuter;
   return result;
@@ -83,10 +70,6 @@ std::string refusal(const Request& request) {
   const auto arch_refusal = request.is_8_bit() ? sm80_refusal : sm90_refusal;
   if (std::string why = arch_refusal(request); !why.empty()) return why;
   if (std::string why = packing_refusal(request); !why.empty()) return why;
-  if (is_strict_stem(request)) {
-    const bool has_vectors = tma_reads(request, shape.extents.x_strides) && shape.c % 4 == 0;
-    return has_vectors ? "each pixel already lies in whole vectors" : "";
-  }
   if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
   if (!request.is_fprop() && !request.element().transposes)
     return "wgmma transposes only f16 and bf16 operands";
