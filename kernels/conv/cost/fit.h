@@ -15,6 +15,7 @@ enum class KernelKind {
   kGenericGemm,
   kGenericGemmShortRuns,
   kSplitMma,
+  kFma,
   kGrouped,
   kGroupedByElement,
   kDepthwise,

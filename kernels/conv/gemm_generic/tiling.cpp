@@ -229,9 +229,30 @@ std::optional<Steps> build(const Math& math, const Tile& tile, bool splits_k, in
                                  slices.params()));
 }
 
+// Of a warp, for the loads of one step.
+double load_clocks(const Request& request, const Config& config) {
+  constexpr double kEach = 14, kWithPhases = 20, kWithTaps = 6, kFewLoads = 16;
+  double each = kEach;
+  // Phases divide by their numbers of taps, and a load along the pixels finds its own tap.
+  if (count_phases(request.shape) > 1) each += kWithPhases;
+  if (request.is_fprop() && !config.a.along_depth && request.shape.taps() > 1) each += kWithTaps;
+  // The addresses of many loads don't stay in registers.
+  const double loads = loads_per_thread(config);
+  return loads * each * std::max(1.0, loads / kFewLoads);
+}
+
+// The L1's further clocks for one step, where a filter's channels lie its taps apart and a warp's
+// load so touches several lines.
+double scattered_filter_clocks(const Request& request, const Config& config) {
+  const Strides& strides = request.shape.w_strides;
+  const i64 apart = request.is_fprop() ? std::min(strides.outer, strides.channel) : 1;
+  const i64 lines = std::clamp<i64>(apart * 32 * config.element_bytes / device::kLineBytes, 1, 32);
+  return config.columns * config.depth / 32.0 * static_cast<double>(lines - 1);
+}
+
 double sm_clocks(const Request& request, const Math& math, const Config& config, int slices) {
-  constexpr double kBytesPerClock = 36, kClocksPerLoad = 14, kStepLatency = 700;
-  constexpr double kExchangeLatency = 900, kExchangedSums = 4, kWarpsToFillAScheduler = 1.5;
+  constexpr double kBytesPerClock = 36, kStepLatency = 700;
+  constexpr double kExchangeLatency = 1600, kExchangedSums = 4, kWarpsToFillAScheduler = 1.5;
   const DeviceInfo& device = request.device;
   const auto layers = static_cast<double>(count_phases(request.shape) * slices * config.split);
   const double ctas =
@@ -248,7 +269,8 @@ double sm_clocks(const Request& request, const Math& math, const Config& config,
       1.0 * config.warp_rows * config.warp_columns / (config.warp_rows + config.warp_columns);
   const double mmas =
       1.0 * config.rows * config.columns * config.depth / math.macs_per_clock * (1 + 6 / reuse);
-  const double issue = loads_per_thread(config) * kClocksPerLoad * config.threads() / 128;
+  const double issue = load_clocks(request, config) * config.threads() / 128 +
+                       scattered_filter_clocks(request, config);
   const double transfer =
       1.0 * (config.rows + config.columns) * config.depth * config.element_bytes / kBytesPerClock;
   // A warp that has a scheduler to itself leaves it idle while it waits.
@@ -259,7 +281,8 @@ double sm_clocks(const Request& request, const Math& math, const Config& config,
   const double sums = 1.0 * config.rows * config.columns;
   const double exchange =
       config.split > 1 ? kExchangeLatency / resident + sums / kExchangedSums : 0;
-  const double ends = (1500 + 0.6 * sums / config.store_vector / config.split) / resident;
+  const double stores = sums / config.store_vector / config.split;
+  const double ends = (1500 + 0.6 * stores) / resident + 0.1 * stores;
   // A filter with no vectors is written in parts of sectors: all of it, if it is channels-first.
   const bool scatters = !request.is_fprop() && slices == 1 && config.store_vector == 1;
   const double partial = request.shape.w_strides.channel != 1 ? 1 : 8.0 / config.columns;

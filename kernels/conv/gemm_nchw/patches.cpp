@@ -13,13 +13,13 @@ namespace kiln::conv::nchw {
 namespace {
 
 using device::kAxes;
+using device::kSectorBytes;
 using device::positions_on;
 using device::Shape;
 using device::Strides;
 using device::Walk;
 using device::walk_of;
 
-constexpr int kSectorBytes = 32;
 constexpr int kMostReach = 4096;
 constexpr double kLoadLatency = 800;
 

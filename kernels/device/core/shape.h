@@ -15,6 +15,9 @@ using i64 = long long;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
+constexpr int kSectorBytes = 32;
+constexpr int kLineBytes = 128;  // also one word of each bank
+
 template <class T>
 KILN_CONSTEXPR T ceil_div(T value, T unit) {
   return (value + unit - 1) / unit;

@@ -6,8 +6,6 @@
 namespace kiln::device {
 
 constexpr int kCopyBytes = 16;  // the widest access
-constexpr int kSectorBytes = 32;
-constexpr int kLineBytes = 128;  // also one word of each bank
 
 // The spatial axes come first.
 constexpr int kChannel = kAxes;

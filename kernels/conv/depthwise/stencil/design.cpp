@@ -13,6 +13,9 @@ using device::Shape;
 using device::unravel;
 using device::depthwise::Reach;
 
+// Device memory has to read a sector that is written in parts, and turn round for it.
+constexpr double kPiecesForASharedSector = 90;
+
 // Of a run along one axis: the pairs of an output and a tap that meet, and the sources in them.
 struct Meetings {
   int pairs = 0;
@@ -182,6 +185,7 @@ class Designer {
                         load_work(c.filter, threads(), bytes) + Work{.round_trips = 1};
       work = work + turn * static_cast<double>(sections_in_turn() - 1);
     }
+    work.pieces += shared_sectors() * kPiecesForASharedSector;
     if (c.dest.size.product() != 0) {
       const int vector = c.innermost == 0 ? std::gcd(c.run[0], 4) : channels;
       return work + store_work(c.dest, threads(), bytes, pitch) +
@@ -192,6 +196,21 @@ class Designer {
     work.instructions += runs * outputs * (1.5 + 0.5 / c.store_vector);
     return work + touch_work(tile, bytes, pitch, runs * outputs / c.store_vector) +
            moments_work(request_, c.moments_table(shape_), tile.size.product());
+  }
+
+  // Of a tile's channels-first results, the sectors that the next tile along the row completes.
+  // Those count only in an output that the L2 can't keep.
+  [[nodiscard]] double shared_sectors() const {
+    constexpr i64 kKeptBytes = 20 << 20;
+    const Index tile = runs_ * config_.run;
+    const auto bytes = static_cast<i64>(size_of(request_.out.view.type));
+    const i64 width = shape_.dest_size(0);
+    if (tiled_access(request_).along != 0 || request_.out.view.shape.product() * bytes < kKeptBytes)
+      return 0;
+    const i64 alignment = std::gcd(std::gcd<i64>(tile[0], width) * bytes, device::kSectorBytes);
+    const auto rows = static_cast<double>(tile.with(0, 1).product());
+    const auto across = static_cast<double>(ceil_div<i64>(width, tile[0]));
+    return rows * (1 - 1 / across) * (1 - static_cast<double>(alignment) / device::kSectorBytes);
   }
 
   // For each run. A filter gradient takes the outputs of one that sticks out singly, while the

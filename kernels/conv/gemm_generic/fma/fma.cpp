@@ -17,8 +17,9 @@ constexpr tiled::Tile kDoubleTiles[] = {
 };
 
 std::vector<Variant> variants(const Request& request) {
-  tiled::Math math{"fused_multiply_add", "conv/gemm_generic/fma/kernel.cuh", kFloatTiles, false,
-                   128};
+  tiled::Math math{
+      "fused_multiply_add", "conv/gemm_generic/fma/kernel.cuh", kFloatTiles, false, 128,
+      KernelKind::kFma};
   if (request.element().accumulator == DataType::kF64) {
     math.tiles = kDoubleTiles;
     math.macs_per_clock = 64;

@@ -16,6 +16,11 @@ struct Cut {
   int dilation = 1;
   int pad = 0;
   KILN_FIELDS(windows, step, taps, dilation, pad);
+
+  // The most windows that hold one place. With dilation, each tap is tried.
+  [[nodiscard]] KILN_CONSTEXPR int overlap() const {
+    return dilation == 1 ? ceil_div(taps, step) : taps;
+  }
 };
 
 // A copy has eight axes: a window and a tap for each spatial axis, and the tensor's other two.

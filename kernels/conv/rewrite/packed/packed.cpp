@@ -65,6 +65,21 @@ int pack_lanes(const Packing& packing, int vector, int element_bytes) {
   return count_lanes(packing.width / vector, along_rows, std::max(element_bytes, 2));
 }
 
+// Each window is a row of the sums, and the L1 serves a warp one line in a clock.
+double overlap_add_clocks(const Packing& packing, const DeviceInfo& device) {
+  using device::unpack::kOwn;
+  double terms = 1;
+  for (const Cut& cut : packing.cuts) terms *= cut.overlap();
+  if (terms == 1) return 0;
+  const bool loads_vectors = packing.stride(kChannel) == 1 && packing.channels % kOwn == 0;
+  const double loads = terms * (loads_vectors ? 1 : std::min(packing.channels, kOwn));
+  const double windows = std::max(32.0 / packing.lanes / packing.cuts[0].step, 1.0);
+  const double lines =
+      std::max(windows * std::min(static_cast<double>(packing.stride(kWindow)) / 32, 1.0), 1.0);
+  const i64 tiles = ceil_div<i64>(device::unpack::grid_of(packing).tiles(), device.sm_count);
+  return static_cast<double>(tiles) * kThreads / 32 * loads * lines;
+}
+
 double bytes_of(const Operand& operand) {
   return 1.0 * operand.view.shape[0] * operand.view.shape[1] * size_of(operand.view.type);
 }
@@ -237,7 +252,8 @@ Cost Packed::unpack_cost() const {
   const bool transposes = request_.is_fprop() && sums->packing.strides.channel != 1 &&
                           sums->packing.channels >= kFewChannels;
   const double read = bytes_of(sums->operand) * (transposes ? kBySectors : 1);
-  return {request_.device, {KernelKind::kUnpack, 0, read + written * (request_.z ? 2 : 1)}};
+  const double clocks = overlap_add_clocks(sums->packing, request_.device);
+  return {request_.device, {KernelKind::kUnpack, clocks, read + written * (request_.z ? 2 : 1)}};
 }
 
 }  // namespace kiln::conv

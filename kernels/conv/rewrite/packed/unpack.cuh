@@ -10,11 +10,6 @@ namespace kiln::device::unpack {
 
 using namespace packed;
 
-// The most windows that hold one place. With dilation, each tap is tried.
-KILN_CONSTEXPR int overlap_of(const Cut& cut) {
-  return cut.dilation == 1 ? ceil_div(cut.taps, cut.step) : cut.taps;
-}
-
 template <class Layer>
 class Unpacker {
   using Real = Accumulator<typename Layer::In>;
@@ -28,8 +23,8 @@ class Unpacker {
       : params_(params), point_(point), channel_(channel) {}
 
   KILN_INLINE Sums gather() const {
-    constexpr int kW = overlap_of(kPacking.cuts[0]), kH = overlap_of(kPacking.cuts[1]),
-                  kD = overlap_of(kPacking.cuts[2]);
+    constexpr int kW = kPacking.cuts[0].overlap(), kH = kPacking.cuts[1].overlap(),
+                  kD = kPacking.cuts[2].overlap();
     constexpr i64 kOuterStride = kPacking.stride(kOuter), kStride = kPacking.stride(kChannel);
     constexpr bool kLoadsVectors = kStride == 1 &&
                                    (kChannels % kOwn == 0 || kChannels == kPacking.columns()) &&
