@@ -67,8 +67,22 @@ TEST(ConvSuite, LongStridesAreFoldedIntoChannels) {
 }
 
 // The channels that fill each vector up must stay zeros, whatever the prologue makes of a zero.
+void run_rewritten(std::string_view algorithm, std::string_view table) {
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(table, "rows")) {
+    cases.push_back({.name = fmt::format("{} {}", row.name, row.pass),
+                     .call = {row.problem},
+                     .fill = Fill::kGaussian,
+                     .seed = cases.size(),
+                     .edit = plant_non_finite,
+                     .algorithm = algorithm});
+  }
+  run_suite(cases);
+}
+
 TEST(ConvSuite, AFewChannelsAreStackedAsPlanes) {
-  const std::vector<tools::Workload> rows = tools::parse_table(
+  run_rewritten(
+      "stacked",
       "name,   n, c,  k,  input, filter, stride, pad, groups, dtype, layout,         passes\n"
       "rgb,    2, 3,  16, 13x18, 7,      2,      3,   1,      f32,   channels_first, "
       "fwd_bias_relu+dgrad+wgrad\n"
@@ -79,18 +93,29 @@ TEST(ConvSuite, AFewChannelsAreStackedAsPlanes) {
       "slices, 1, 16, 8,  6x7,   3,      2,      1,   2,      f32,   channels_last,  "
       "fwd+dgrad+wgrad\n"
       "stereo, 2, 2,  8,  301,   8,      4,      2,   1,      f32,   channels_first, "
-      "fwd+dgrad+wgrad\n",
-      "stems");
-  std::vector<Case> cases;
-  cases.reserve(rows.size());
-  for (const tools::Workload& row : rows) {
-    cases.push_back({.name = fmt::format("{} {}", row.name, row.pass),
-                     .call = {row.problem},
-                     .fill = Fill::kGaussian,
-                     .edit = plant_non_finite,
-                     .algorithm = "stacked"});
-  }
-  run_suite(cases);
+      "fwd+dgrad+wgrad\n");
+}
+
+TEST(ConvSuite, OneImagesDataGradientRunsAsAFilterGradient) {
+  const std::optional<DeviceInfo> device = suite_device();
+  if (!device || device->arch.major < 8) GTEST_SKIP() << "no GPU with TF32";
+  run_rewritten("matmul",
+                "name,  n, c,   k,    input, filter, dtype, layout,         passes\n"
+                "deep,  1, 136, 1000, 6x6,   1,      tf32,  channels_first, dgrad\n"
+                "odd,   1, 70,  300,  7x7,   1,      tf32,  channels_first, dgrad\n"
+                "small, 1, 5,   1,    2x3x2, 1,      tf32,  channels_first, dgrad\n");
+}
+
+TEST(ConvSuite, GroupsOfF32AreCopiedToNhwc) {
+  const std::optional<DeviceInfo> device = suite_device();
+  if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";
+  run_rewritten(
+      "to_nhwc",
+      "name,   c,  k,  input, filter, stride, pad, groups, dtype, layout,         n, passes\n"
+      "tf32,   72, 80, 9x10,  3,      1,      1,   2,      tf32,  channels_first, 2, wgrad\n"
+      "ragged, 33, 21, 7x7,   1,      2,      0,   1,      tf32,  channels_last,  2, wgrad\n"
+      "strict, 40, 48, 9x11,  3,      2,      1,   2,      f32,   channels_first, 2, "
+      "fwd_bias_relu+dgrad+wgrad\n");
 }
 
 TEST(ConvSuite, RewritesNest) {

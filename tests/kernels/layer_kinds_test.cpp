@@ -164,6 +164,19 @@ TEST(LayerKinds, AFewChannelsOfStrictF32AreStacked) {
   EXPECT_THAT(refusal(layer, "h100", "stacked", {}), HasSubstr("strict f32"));
 }
 
+TEST(LayerKinds, WideChannelsFirstGroupsOfF32AreCopied) {
+  Layer layer{.type = DataType::kF32,
+              .x = {4, 768, 40, 36},
+              .w = {768, 192, 3, 3},
+              .window = {.pad_low = {1}, .groups = 4},
+              .layout = Layout::kChannelsFirst};
+  const auto first = [&] { return rank(layer, DeviceInfo::named("h100")).front().name; };
+  EXPECT_THAT(first(), ::testing::StartsWith("to_nhwc:split_mma:"));
+  layer.pass = Pass::kBackwardFilter;
+  layer.math = MathMode::kAllowTf32;
+  EXPECT_THAT(first(), ::testing::StartsWith("to_nhwc:wgrad:"));
+}
+
 Problem in_8_bits(Problem problem, DataType type) {
   problem.x.type = problem.w.type = problem.y.type = type;
   return problem;

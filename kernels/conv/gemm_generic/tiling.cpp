@@ -236,9 +236,9 @@ double load_clocks(const Request& request, const Config& config) {
   // Phases divide by their numbers of taps, and a load along the pixels finds its own tap.
   if (count_phases(request.shape) > 1) each += kWithPhases;
   if (request.is_fprop() && !config.a.along_depth && request.shape.taps() > 1) each += kWithTaps;
-  // The addresses of many loads don't stay in registers.
+  // Where many CTAs share the registers, the addresses of many loads don't stay in them.
   const double loads = loads_per_thread(config);
-  return loads * each * std::max(1.0, loads / kFewLoads);
+  return loads * each * (config.resident > 2 ? std::max(1.0, loads / kFewLoads) : 1);
 }
 
 // The L1's further clocks for one step, where a filter's channels lie its taps apart and a warp's

@@ -128,7 +128,7 @@ double short_row_clocks(const Tiling& tiling, const Work& work) {
 // Of a store that has no vectors. It is slowest where each element has a sector of its own.
 double clocks_per_element(const Request& request) {
   const device::Strides strides = request.shape.dest_strides();
-  if (strides.channel == 1) return 0.25;
+  if (strides.channel == 1) return request.is_fprop() ? 0.75 : 0.25;
   if (!request.is_fprop() || strides.spatial[0] != 1) return 1;
   // Phases share their sectors, but are stored far apart in time.
   return request.shape.transposed() && request.shape.axes[0].stride > 1 ? 1.1 : 0.5;
@@ -218,7 +218,8 @@ Cost estimate(const Request& request, const Tiling& tiling, const Work& work) {
   return {request.device,
           {.kind = KernelKind::kTmaGemm,
            .sm_clocks = clocks * work.scale,
-           .dram_bytes = (request.bytes_moved() + scattered_bytes(request)) * work.scale,
+           .dram_bytes =
+               (request.bytes_moved() + scattered_bytes(request) + work.reread_bytes) * work.scale,
            .serial_clocks = (tiling.cluster() > 1 ? kClusterStartClocks : 0) +
                             (transposes ? kTransposingStartClocks : 0)}};
 }

@@ -23,8 +23,9 @@ struct Work {
   double column_bytes = 0;
   double straddling_bytes = 0;  // of those two, in rows that lie in two lines of the L2
   ShortRows short_rows;
-  int steps_per_load = 1;  // of the columns
-  double scale = 1;        // of the whole count, to break a tie
+  double reread_bytes = 0;  // of the whole source, that the L2 has lost by then
+  int steps_per_load = 1;   // of the columns
+  double scale = 1;         // of the whole count, to break a tie
 };
 
 // Of an fprop, whose last chunk of channels may need fewer MMAs.

@@ -131,9 +131,8 @@ std::optional<Cost> fit_and_estimate(Config& config, const Request& request) {
       config.source.along == 0
           ? row_scatter_of(request, cta.tile, patch.columns())
           : scatter_of(request, cta.bundles * patch.run_bytes, shape.source_channels());
-  // A channels-first filter of 16-bit elements passes through registers, a few at a time.
-  const bool slow_filter =
-      config.source.along == 0 && config.filter_vector * config.element_bytes < 4;
+  // A filter with no vectors comes an element at a time, and 16-bit ones through registers.
+  const double filter_drag = config.filter_vector > 1 ? 1 : config.element_bytes < 4 ? 5 : 2.5;
   const bool staged = config.staging != Staging::kNone;
   const int threads = 32 * config.warps(), accumulators = count_accumulators(config, shape);
   FusionWork finishing = moments_work(request, config.moments_table(), i64{threads} * accumulators);
@@ -150,7 +149,7 @@ std::optional<Cost> fit_and_estimate(Config& config, const Request& request) {
       .loads = loads_of(request, patch, config.source, config.warps()) * busy,
       .fused = prologue_work(request, source_box(config, shape), threads) * busy +
                finishing * (1.0 / config.steps(shape)),
-      .once_bytes = (slow_filter ? 5 : 1) * static_cast<double>(filter_bytes(config, shape)),
+      .once_bytes = filter_drag * static_cast<double>(filter_bytes(config, shape)),
       .read_scatter = read_scatter,
       .write_scatter = stores.scatter,
       .splits_sectors = config.staging == Staging::kRows &&

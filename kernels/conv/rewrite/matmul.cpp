@@ -1,9 +1,15 @@
 #include <algorithm>
+#include <utility>
 
+#include "conv/problem/layout.h"
 #include "conv/rewrite/rewrite.h"
 
-// A filter as large as its image, as in the embedding of patches that are already cut. Image and
-// filter are then vectors, and the convolution a pointwise one on channels-last tensors.
+// A layer that is one matrix product, as the pointwise channels-last layer with the same matrices.
+//
+//   - A filter as large as its image, as in the embedding of patches that are already cut. Image
+//     and filter are then vectors.
+//   - The TF32 data gradient of one channels-first image, by a 1x1 filter. Both inputs have the
+//     reduction across their rows, and only a filter gradient's kernel transposes TF32 in passing.
 namespace kiln::conv {
 namespace {
 
@@ -30,10 +36,26 @@ bool are_like_vectors(const Shape& shape) {
   return true;
 }
 
+bool is_gradient_of_one_image(const Request& request) {
+  const Shape& shape = request.shape;
+  const device::Extents& e = shape.extents;
+  // A filter gradient has no activation, and is as large as its buffer.
+  if (request.epilogue.activation != device::Activation::kIdentity ||
+      request.out.view.shape.product() != shape.c * shape.y_pixels())
+    return false;
+  return request.tf32 && shape.transposed() && e.batch == 1 && is_pointwise(shape) &&
+         shape.groups == 1 && shape.w_strides.channel == 1 && shape.y_pixels() > 1 &&
+         shape.y_pixels() <= 1 << 30 && has_contiguous_planes(e.x_strides, e.x) &&
+         has_contiguous_planes(e.y_strides, e.y);
+}
+
 std::string refusal(const Request& request) {
   const Shape& shape = request.shape;
   if (shape.pass == device::Pass::kBackwardBias) return "doesn't serve the bias gradient";
   if (request.runtime_shapes) return "needs sizes that are compiled in";
+  if (shape.transposed() && (request.bias || request.scale || request.z))
+    return "takes no bias, scale or residual in the data gradient";
+  if (is_gradient_of_one_image(request)) return {};
   for (int axis = 0; axis < kAxes; ++axis) {
     const device::Axis& a = shape.axes[axis];
     if (a.filter != shape.extents.x[axis] || a.pad != 0 || a.dilation != 1 ||
@@ -44,12 +66,31 @@ std::string refusal(const Request& request) {
   if (shape.groups != 1 || shape.flip) return "needs one group, and no flip";
   if (shape.taps() * shape.c > 1 << 30 || !are_like_vectors(shape))
     return "needs each image and each filter contiguous, in the same layout";
-  if (shape.transposed() && (request.bias || request.scale || request.z))
-    return "takes no bias, scale or residual in the data gradient";
   return {};
 }
 
+// The rows of dy and of the filter become the pixels of x and of dy.
+Request as_filter_gradient(Request request) {
+  const Shape old = request.shape;
+  const auto rows = [](i64 pitch) { return Strides{.channel = 1, .spatial = {pitch}}; };
+  request.shape = {.pass = device::Pass::kBackwardFilter, .rank = 1};
+  Shape& shape = request.shape;
+  shape.c = static_cast<int>(old.y_pixels());
+  shape.k = old.c;
+  shape.w_strides = {.outer = old.extents.x_strides.channel, .channel = 1};
+  shape.extents = {.batch = 1,
+                   .x = {old.k, 1, 1},
+                   .y = {old.k, 1, 1},
+                   .x_strides = rows(old.extents.y_strides.channel),
+                   .y_strides = rows(old.w_strides.outer)};
+  request.x = request.y;
+  request.y = std::exchange(request.w, std::nullopt);
+  make_regular(request);
+  return request;
+}
+
 std::vector<Request> as_pointwise(const Request& original) {
+  if (is_gradient_of_one_image(original)) return {as_filter_gradient(original)};
   Request request = original;
   Shape& shape = request.shape;
   device::Extents& extents = shape.extents;

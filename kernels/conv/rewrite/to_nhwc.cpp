@@ -64,15 +64,23 @@ Restatement as_nhwc(const Request& request) {
   return result;
 }
 
+// Strict f32 has no TMA kernel, but `split_mma` too gains by gathering its taps as vectors.
+std::string type_refusal(const Request& request) {
+  if (request.type != DataType::kF32 || request.tf32) return tensor_type_refusal(request);
+  const Shape& shape = request.shape;
+  const bool has_vectors = shape.source_channels() * request.element_bytes() % kVectorBytes == 0;
+  return has_vectors && shape.taps() > 1
+             ? ""
+             : "in strict f32, needs several taps and a multiple of 4 channels in a group";
+}
+
 std::string refusal(const Request& request) {
   const Shape& shape = request.shape;
   // mma loads single bytes so slowly that it too gains by the copies.
   const auto arch_refusal = request.is_8_bit() ? sm80_refusal : sm90_refusal;
   if (std::string why = arch_refusal(request); !why.empty()) return why;
   if (std::string why = packing_refusal(request); !why.empty()) return why;
-  if (std::string why = tensor_type_refusal(request); !why.empty()) return why;
-  if (!request.is_fprop() && !request.element().transposes)
-    return "wgmma transposes only f16 and bf16 operands";
+  if (std::string why = type_refusal(request); !why.empty()) return why;
   if (!request.aligned) return "needs tensors aligned to 16 bytes";
   if (shape.source_channels() < kFewChannels)
     return fmt::format("needs {} channels or more in a group", kFewChannels);

@@ -70,6 +70,21 @@ std::optional<Steps> build(Config config, const Request& original) {
   return slots.finish(std::move(steps), hopper::last_params(request));
 }
 
+// A later tap comes back to a pixel after a stride's worth of others. If the tiles in flight have
+// filled the L2 by then, device memory has to serve it again.
+double reread_bytes(const Request& request, const Tiling& tiling,
+                    const device::hopper::TileCounts& tiles) {
+  constexpr double kKeptBytes = 25e6;  // each half of the L2 keeps its own copy
+  const device::Shape& shape = request.shape;
+  const device::Axis& across = shape.axes[0];
+  if (shape.transposed() || across.filter <= across.stride) return 0;
+  const double pixel = 1.0 * shape.c * request.element_bytes();
+  const int in_flight = std::min(tiles.columns, ceil_div(request.device.sm_count, tiles.rows));
+  if (pixel * across.stride * tiling.columns * in_flight < kKeptBytes) return 0;
+  return pixel * shape.groups * static_cast<double>(shape.y_pixels()) *
+         (across.filter - across.stride);
+}
+
 std::vector<Variant> variants(const Request& request) {
   const device::Shape& shape = request.shape;
   const int chunk_bytes = hopper::chunk_bytes(request);
@@ -103,7 +118,8 @@ std::vector<Variant> variants(const Request& request) {
           .row_bytes = 1.0 * tiling.rows() * chunk_bytes,
           .column_bytes = 1.0 * tiling.columns * chunk_bytes,
           .straddling_bytes = straddling * (tiling.rows() + tiling.columns) * chunk_bytes,
-          .short_rows = hopper::short_rows(request, filter)};
+          .short_rows = hopper::short_rows(request, filter),
+          .reread_bytes = reread_bytes(request, tiling, tiles)};
       finalists.offer(hopper::estimate(request, config.tiling, work), config);
     }
     finalists.end_arrangement();
