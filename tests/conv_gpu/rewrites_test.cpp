@@ -122,7 +122,7 @@ TEST(ConvSuite, RewritesNest) {
   const std::vector<tools::Workload> rows = tools::parse_table(
       "name,            n, c, k,  input, filter, stride, pad, dtype, layout,         passes\n"
       "folded:unrolled, 2, 3, 32, 18x20, 7,      2,      3,   f32,   channels_first, dgrad_bias\n"
-      "unrolled:planar, 2, 1, 72, 3000,  32,     8,      4,   f16,   channels_first, dgrad_bias\n",
+      "unrolled:planar, 4, 1, 40, 6000,  32,     8,      4,   f16,   channels_first, dgrad_bias\n",
       "nested");
   const std::optional<DeviceInfo> device = suite_device();
   if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";

@@ -53,6 +53,8 @@ kiln_emulate_tests(conv_random_gpu_test emulated.
   KILN_TEST_SWEEP=60)
 kiln_emulate_tests(conv_random_gpu_test emulated.sm_80. *.EachAlgorithmInEachPass
                    KILN_FAKE_ARCH=sm_80 KILN_TEST_EACH=1)
+# Its candidates depend on the estimates, and so on the number of SMs.
+kiln_emulate_tests(conv_random_gpu_test emulated.h100. *.RewritesNest KILN_FAKE_SMS=132)
 kiln_emulate_tests(conv_api_gpu_test emulated. ConvDeployment.*:ConvParts*:ConvQuantized*)
 kiln_emulate_tests(find_gpu_test emulated. -*AtFullSize*)
 kiln_emulate_tests(compiler_gpu_test emulated. StandardHeaders.*)
