@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 #include <initializer_list>
 #include <span>
 #include <vector>
@@ -22,6 +23,9 @@ double overlapped(std::initializer_list<double> times) {
   for (int i = 0; i < kSquarings; ++i) sum = std::sqrt(sum);
   return sum;
 }
+
+// What an H100's L2 can keep for all SMs, since each of its halves has its own copy.
+inline constexpr std::int64_t kKeptInL2Bytes = 25'000'000;
 
 struct LaunchWork {
   KernelKind kind;

@@ -201,11 +201,11 @@ class Designer {
   // Of a tile's channels-first results, the sectors that the next tile along the row completes.
   // Those count only in an output that the L2 can't keep.
   [[nodiscard]] double shared_sectors() const {
-    constexpr i64 kKeptBytes = 20 << 20;
     const Index tile = runs_ * config_.run;
     const auto bytes = static_cast<i64>(size_of(request_.out.view.type));
     const i64 width = shape_.dest_size(0);
-    if (tiled_access(request_).along != 0 || request_.out.view.shape.product() * bytes < kKeptBytes)
+    if (tiled_access(request_).along != 0 ||
+        request_.out.view.shape.product() * bytes < kKeptInL2Bytes)
       return 0;
     const i64 alignment = std::gcd(std::gcd<i64>(tile[0], width) * bytes, device::kSectorBytes);
     const auto rows = static_cast<double>(tile.with(0, 1).product());

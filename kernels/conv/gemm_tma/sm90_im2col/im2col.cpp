@@ -74,13 +74,12 @@ std::optional<Steps> build(Config config, const Request& original) {
 // filled the L2 by then, device memory has to serve it again.
 double reread_bytes(const Request& request, const Tiling& tiling,
                     const device::hopper::TileCounts& tiles) {
-  constexpr double kKeptBytes = 25e6;  // each half of the L2 keeps its own copy
   const device::Shape& shape = request.shape;
   const device::Axis& across = shape.axes[0];
   if (shape.transposed() || across.filter <= across.stride) return 0;
   const double pixel = 1.0 * shape.c * request.element_bytes();
   const int in_flight = std::min(tiles.columns, ceil_div(request.device.sm_count, tiles.rows));
-  if (pixel * across.stride * tiling.columns * in_flight < kKeptBytes) return 0;
+  if (pixel * across.stride * tiling.columns * in_flight < kKeptInL2Bytes) return 0;
   return pixel * shape.groups * static_cast<double>(shape.y_pixels()) *
          (across.filter - across.stride);
 }
