@@ -161,7 +161,8 @@ def run_side(name: str, side: str, folder: Path) -> None:
 
 def race(names: list[str], sides: Sequence[str], folder: Path, seconds: float) -> list[Row]:
     deadline = time.time() + seconds
-    settings = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    cores = max(len(os.sched_getaffinity(0)) // (len(names) * len(sides)), 1)
+    settings = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(cores), "OMP_NUM_THREADS": "1"}
     jobs = {
         f"{name}.{side}": subprocess.Popen(
             [sys.executable, __file__, "as-side", name, side, folder],
