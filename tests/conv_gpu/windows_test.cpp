@@ -44,6 +44,25 @@ void spoil_edges(HostData& data) {
   }
 }
 
+TEST(ConvSuite, ANanInTheFilterReachesAtMostThePadding) {
+  const auto spoil_first_tap = [](HostData& data) {
+    const bool is_wgrad = data.call.problem.pass == Pass::kBackwardFilter;
+    data.inputs.at(is_wgrad ? conv::kDy : conv::kW).set({1, 1, 0, 0}, NAN);
+  };
+  std::vector<Case> cases;
+  for (const tools::Workload& row : tools::parse_table(
+           "name,   n, c,  k,  input, filter, stride, pad, dtype, layout,         passes\n"
+           "pixels, 2, 16, 16, 6x7,   3,      1,      1,   f16,   channels_last,  fwd+dgrad+wgrad\n"
+           "planes, 2, 16, 16, 7x8,   3,      2,      1,   f16,   channels_first, fwd+dgrad+wgrad\n"
+           "strict, 2, 16, 16, 7x8,   4,      3,      1,   f32,   channels_first, "
+           "fwd+dgrad+wgrad\n",
+           "filters")) {
+    cases.push_back(
+        {.name = row.name + "-" + row.pass, .call = {row.problem}, .edit = spoil_first_tap});
+  }
+  run_suite(cases);
+}
+
 TEST(ConvSuite, ANanAtTheEdgeStaysInItsSums) {
   std::vector<Case> cases;
   const std::vector<tools::Workload> rows = tools::parse_table(

@@ -58,6 +58,21 @@ TEST(Reference, GivesSumsWorkedByHand) {
       (Values{31, 42}));
 }
 
+TEST(Reference, LeavesOpenOnlyTheSumsWhereANanMeetsPadding) {
+  const Values ones(5, 1), spoiled = {kNan, 1, 1};
+  const auto kinds = [&](Pass pass, OperandId source, OperandId other, const Window& window) {
+    const ReferenceInputs inputs{.operands = {{source, ones.data()}, {other, spoiled.data()}}};
+    std::string text;
+    for (const ReferenceValue& each : Reference(line(pass, 5, 3, window), inputs).all())
+      text += std::isnan(each.value) ? 'N' : std::isinf(each.error) ? '?' : '.';
+    return text;
+  };
+  const Window strided{.stride = {2}, .pad_low = {1}};
+  EXPECT_EQ(kinds(Pass::kForward, kX, kW, strided), "?NN");
+  EXPECT_EQ(kinds(Pass::kBackwardFilter, kX, kDy, strided), "?NN");
+  EXPECT_EQ(kinds(Pass::kBackwardData, kDy, kW, {.stride = {2}}), "N.N.?");
+}
+
 TEST(Reference, UpsamplesAndThenPads) {
   const auto padded = [](Padding padding, std::int64_t upsample = 1) {
     const Window window{

@@ -11,6 +11,7 @@
 #include "reference/gradients.h"
 #include "reference/host_element.h"
 #include "reference/norms.h"
+#include "reference/padding.h"
 #include "reference/parallel.h"
 #include "reference/quantization.h"
 #include "reference/reference_sums.h"
@@ -41,6 +42,7 @@ struct Reference::Stage {
   // Only for normwise accuracy: a filter of ones, and the norm of each output channel's own.
   std::vector<float> ones;
   std::vector<double> filter_norms;
+  std::optional<Problem> padding_probe;
 };
 
 namespace {
@@ -49,6 +51,7 @@ using Stage = Reference::Stage;
 
 constexpr std::int64_t kBatch = 128;
 constexpr double kNormwiseError = 1e-5;
+constexpr double kZero = 0;  // in every element type
 
 struct OperandIds {
   OperandId w, bias, scale, z;
@@ -141,6 +144,7 @@ Stage make_stage(const Problem& problem, Source source, double unit, const Refer
         !is_8_bit(problem))
       allow_folding(stage, problem.window);
     if (resamples(problem.window)) resample(stage);
+    stage.padding_probe = padding_probe(stage.problem, stage.b);
   }
   if (epilogue.bias) stage.bias = inputs.need(ids.bias);
   if (epilogue.scale) stage.scale = inputs.need(ids.scale);
@@ -223,17 +227,17 @@ std::vector<Dims> pieces_of(const Stage& stage, const Dims& index) {
   return pieces;
 }
 
-std::vector<ReferenceSum> sums_of(const Stage& stage, const void* a, const void* b,
-                                  std::span<const Dims> indices) {
+std::vector<ReferenceSum> sums_of(const Stage& stage, const Problem& problem, const void* a,
+                                  const void* b, std::span<const Dims> indices) {
   std::vector<ReferenceSum> sums(indices.size());
   if (stage.copies.empty()) {
-    reference_sums(stage.problem, a, b, indices, sums);
+    reference_sums(problem, a, b, indices, sums);
     return sums;
   }
   for (std::size_t i = 0; i < indices.size(); ++i) {
     const std::vector<Dims> pieces = pieces_of(stage, indices[i]);
     std::vector<ReferenceSum> parts(pieces.size());
-    reference_sums(stage.problem, a, b, pieces, parts);
+    reference_sums(problem, a, b, pieces, parts);
     for (const auto& [value, squares, terms] : parts)
       sums[i] = {sums[i].value + value, sums[i].squares + squares, sums[i].terms + terms};
   }
@@ -249,10 +253,15 @@ void evaluate(const Stage& stage, std::int64_t count, IndexAt index_at, Take tak
       indices.push_back(index_at(position));
     }
     const Source& source = stage.source;
-    const std::vector<ReferenceSum> sums = sums_of(stage, source.values(), stage.b, indices);
-    std::vector<ReferenceSum> doubts(indices.size()), windows;
-    if (source.spreads() != nullptr) doubts = sums_of(stage, source.spreads(), stage.b, indices);
-    if (!stage.ones.empty()) windows = sums_of(stage, source.values(), stage.ones.data(), indices);
+    const auto sums_over = [&](const void* a, const void* b) {
+      return sums_of(stage, stage.problem, a, b, indices);
+    };
+    const std::vector<ReferenceSum> sums = sums_over(source.values(), stage.b);
+    std::vector<ReferenceSum> doubts(indices.size()), windows, padded(indices.size());
+    if (source.spreads() != nullptr) doubts = sums_over(source.spreads(), stage.b);
+    if (!stage.ones.empty()) windows = sums_over(source.values(), stage.ones.data());
+    if (stage.padding_probe)
+      padded = sums_of(stage, *stage.padding_probe, &kZero, stage.b, indices);
     for (std::size_t i = 0; i < indices.size(); ++i) {
       const double own = windows.empty() ? sum_error(stage, sums[i])
                                          : kNormwiseError * std::sqrt(windows[i].squares) *
@@ -260,8 +269,9 @@ void evaluate(const Stage& stage, std::int64_t count, IndexAt index_at, Take tak
       const double inherited =
           norms_of_independent(sums[i].terms) *
           (std::sqrt(doubts[i].squares) + stage.folding_error * std::sqrt(sums[i].squares));
-      take(begin + static_cast<std::int64_t>(i), indices[i],
-           stage.scales.divided(finish(stage, indices[i], sums[i], own + inherited)));
+      ReferenceValue value = finish(stage, indices[i], sums[i], own + inherited);
+      if (std::isnan(padded[i].value) && padded[i].terms > sums[i].terms) value.error = HUGE_VAL;
+      take(begin + static_cast<std::int64_t>(i), indices[i], stage.scales.divided(value));
     }
   });
 }
