@@ -123,7 +123,8 @@ def summary(rows: list[Json]) -> str:
 
 
 def time(options: argparse.Namespace) -> int:
-    deadline = monotonic() + options.seconds
+    start = monotonic()
+    deadline = start + options.seconds
     from survey_peer import Peers
 
     passes = [each for table in options.tables for each in tables.read_passes(table)]
@@ -135,6 +136,7 @@ def time(options: argparse.Namespace) -> int:
     with subprocess.Popen(["nice", options.bin / "bench_conv_plans", "compile", table]):
         peers = Peers([each.workload() for each in passes], options.jobs)
         results: Json = {"format": 1, "peer": peers.wait()}
+        print(f"cuDNN's first calls took {monotonic() - start:.0f} s", flush=True)
         theirs = list(itertools.takewhile(lambda _: monotonic() < deadline, peers.times()))
     if len(theirs) < len(passes):
         print(f"--seconds leaves time for {len(theirs)} of {len(passes)} passes")
