@@ -66,7 +66,6 @@ TEST(ConvSuite, LongStridesAreFoldedIntoChannels) {
   run_suite(cases);
 }
 
-// The channels that fill each vector up must stay zeros, whatever the prologue makes of a zero.
 void run_rewritten(std::string_view algorithm, std::string_view table) {
   std::vector<Case> cases;
   for (const tools::Workload& row : tools::parse_table(table, "rows")) {
@@ -116,6 +115,47 @@ TEST(ConvSuite, GroupsOfF32AreCopiedToNhwc) {
       "ragged, 33, 21, 7x7,   1,      2,      0,   1,      tf32,  channels_last,  2, wgrad\n"
       "strict, 40, 48, 9x11,  3,      2,      1,   2,      f32,   channels_first, 2, "
       "fwd_bias_relu+dgrad+wgrad\n");
+}
+
+// The boxes of a group's last channels run on into the next group, which here is all NaNs.
+TEST(ConvSuite, WideGroupsKeepTheirNansApart) {
+  const std::vector<tools::Workload> rows = tools::parse_table(
+      "name,           n, c,   k,   input, filter, stride, pad, groups, dtype, layout, passes\n"
+      "im2col,         2, 144, 240, 5x6,   3,      2,      1,   3, f16,  channels_last, fwd+dgrad\n"
+      "im2col,         1, 120, 72,  5x6,   3,      1,      1,   3, tf32, channels_last, fwd\n"
+      "to_nhwc:im2col, 2, 216, 264, 5x6,   3,      2,      1,   3, f16,  channels_last, "
+      "fwd_bias_residual+dgrad\n"
+      "to_nhwc:im2col, 1, 201, 210, 4x5,   3,      1,      1,   3, tf32, channels_first, "
+      "fwd+dgrad_bias\n"
+      "split:im2col,   2, 60,  51,  5x6,   3,      2,      1,   3, f32,  channels_first, "
+      "fwd_bias_relu+dgrad\n"
+      "split:wgrad,    2, 60,  51,  5x6,   3,      1,      1,   3, f32,  channels_first, wgrad\n"
+      "split:wgrad,    1, 216, 48,  7x6,   3,      2,      1,   3, f32,  channels_last,  wgrad\n",
+      "groups");
+  const std::optional<DeviceInfo> device = suite_device();
+  if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";
+  const auto spoil_second_group = [](HostData& data) {
+    for (HostTensor* factor : factors_of(data)) {
+      const Dims& shape = factor->layout().shape;
+      const int axis =
+          factor == factors_of(data)[1] && data.call.problem.pass != Pass::kBackwardFilter ? 0 : 1;
+      for (std::int64_t i = 0; i < shape.product(); ++i) {
+        const Dims index = conv::unravel(i, shape);
+        if (index[axis] * 3 / shape[axis] == 1) factor->set(index, NAN);
+      }
+    }
+  };
+  std::vector<Case> cases;
+  for (const tools::Workload& row : rows) {
+    const std::string_view name = row.name;
+    cases.push_back({.name = fmt::format("{} {} {}", name, row.pass, cases.size()),
+                     .call = {row.problem},
+                     .fill = Fill::kGaussian,
+                     .edit = spoil_second_group,
+                     .algorithm = name.substr(0, name.find(':')),
+                     .trait = name});
+  }
+  run_suite(cases);
 }
 
 TEST(ConvSuite, RewritesNest) {

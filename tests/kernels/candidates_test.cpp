@@ -82,6 +82,22 @@ TEST(Candidates, EveryCandidateFitsItsDeviceAndItsWorkspace) {
   }
 }
 
+TEST(Candidates, ALongGridOfOneWaveCanNotPileUpOnAFewSms) {
+  const auto fit_on_an_sm = [](std::int64_t channels) {
+    const Layer layer{.type = DataType::kF32,
+                      .x = {8, channels, 32, 32},
+                      .w = {64, channels, 1, 1},
+                      .window = {}};
+    const Request request = make_request(validated(layer), DeviceInfo::named("h100"), {});
+    const Steps steps =
+        rank_choices(request, "split_mma:64x32x32/warp32x16").front().build(request).value();
+    EXPECT_EQ(steps[0].geometry.grid.x, 256);
+    return request.device.shared_per_sm / (steps[0].geometry.shared + 1024);
+  };
+  EXPECT_EQ(fit_on_an_sm(2048), 2);
+  EXPECT_GT(fit_on_an_sm(64), 2);
+}
+
 // With run-time shapes, each candidate serves `other_x` with the same kernel.
 void expect_fit_at_any_size(Layer layer, const Dims& other_x, std::string_view device,
                             std::string_view algorithm) {

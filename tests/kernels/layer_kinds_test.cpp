@@ -164,17 +164,21 @@ TEST(LayerKinds, AFewChannelsOfStrictF32AreStacked) {
   EXPECT_THAT(refusal(layer, "h100", "stacked", {}), HasSubstr("strict f32"));
 }
 
-TEST(LayerKinds, WideChannelsFirstGroupsOfF32AreCopied) {
+TEST(LayerKinds, WideGroupsAreCopiedForWgmma) {
   Layer layer{.type = DataType::kF32,
               .x = {4, 768, 40, 36},
               .w = {768, 192, 3, 3},
               .window = {.pad_low = {1}, .groups = 4},
               .layout = Layout::kChannelsFirst};
   const auto first = [&] { return rank(layer, DeviceInfo::named("h100")).front().name; };
-  EXPECT_THAT(first(), ::testing::StartsWith("to_nhwc:split_mma:"));
+  EXPECT_THAT(first(), ::testing::StartsWith("split:im2col:"));
   layer.pass = Pass::kBackwardFilter;
+  EXPECT_THAT(first(), ::testing::StartsWith("split:wgrad:"));
   layer.math = MathMode::kAllowTf32;
   EXPECT_THAT(first(), ::testing::StartsWith("to_nhwc:wgrad:"));
+  // Each group would end in half an MMA.
+  layer = {.x = {8, 600, 64, 48}, .w = {600, 200, 3, 3}, .window = {.groups = 3}};
+  EXPECT_THAT(first(), ::testing::StartsWith("to_nhwc:im2col:"));
 }
 
 Problem in_8_bits(Problem problem, DataType type) {

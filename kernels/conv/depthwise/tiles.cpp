@@ -56,9 +56,8 @@ MomentSlots slots_of(const Request& request, const Schedule& schedule) {
 // A short kernel gains less by an even spread than by leaving room for the next to start.
 i64 even_shared_bytes(const Request& request, i64 ctas) {
   constexpr double kLeastBytes = 4e6;
-  const DeviceInfo& device = request.device;
-  if (ctas <= device.sm_count || request.bytes_moved() < kLeastBytes) return 0;
-  return shared_to_limit(device, ceil_div<i64>(ctas, device.sm_count));
+  if (ctas <= request.device.sm_count || request.bytes_moved() < kLeastBytes) return 0;
+  return shared_to_spread(request.device, ctas);
 }
 
 // With `warps` on the SM. Few of them leave gaps, and the fullest scheduler sets the pace.

@@ -212,23 +212,6 @@ std::vector<int> splits_for(const Request& request, const Config& config) {
   return all;
 }
 
-std::optional<Steps> build(const Math& math, const Tile& tile, bool splits_k, int split,
-                           const Request& original) {
-  const SplitK slices = split_k_for(original, tile, splits_k);
-  const Request request = slices.request();
-  std::optional<Config> config = configure(request, math, tile);
-  if (!config) return std::nullopt;
-  config->split = split;
-  const i64 ctas = count_tiles(request.shape, tile.rows, tile.columns) *
-                   count_phases(request.shape) * slices.count() * split;
-  return slices.finish(make_step({math.name, math.header, initialiser(*config)}, request,
-                                 {.grid = {ctas},
-                                  .block = {config->threads()},
-                                  .shared = config->shared_bytes(),
-                                  .cluster = {split}},
-                                 slices.params()));
-}
-
 // Of a warp, for the loads of one step.
 double load_clocks(const Request& request, const Config& config) {
   constexpr double kEach = 14, kWithPhases = 20, kWithTaps = 6, kFewLoads = 16;
@@ -293,6 +276,34 @@ double sm_clocks(const Request& request, const Math& math, const Config& config,
                          (static_cast<double>(shape.taps()) / count_phases(shape));
   const double tail = std::max(longest - 1, 0.0) * steps * step;
   return per_sm * (steps * step + exchange + ends + scatter) + tail;
+}
+
+// A short kernel gains less by an even spread than by leaving room for the next to start.
+i64 shared_bytes(const DeviceInfo& device, const Config& config, i64 ctas, double clocks) {
+  constexpr double kLeastClocks = 12'000;
+  const bool may_pile_up = device.arch.major >= 9 && config.split == 1 &&
+                           2 * ctas > device.sm_count &&
+                           ctas <= i64{device.sm_count} * config.resident;
+  if (!may_pile_up || clocks < kLeastClocks) return config.shared_bytes();
+  return std::max<i64>(config.shared_bytes(), shared_to_spread(device, ctas));
+}
+
+std::optional<Steps> build(const Math& math, const Tile& tile, bool splits_k, int split,
+                           const Request& original) {
+  const SplitK slices = split_k_for(original, tile, splits_k);
+  const Request request = slices.request();
+  std::optional<Config> config = configure(request, math, tile);
+  if (!config) return std::nullopt;
+  config->split = split;
+  const i64 ctas = count_tiles(request.shape, tile.rows, tile.columns) *
+                   count_phases(request.shape) * slices.count() * split;
+  const double clocks = sm_clocks(original, math, *config, slices.count());
+  return slices.finish(make_step({math.name, math.header, initialiser(*config)}, request,
+                                 {.grid = {ctas},
+                                  .block = {config->threads()},
+                                  .shared = shared_bytes(request.device, *config, ctas, clocks),
+                                  .cluster = {split}},
+                                 slices.params()));
 }
 
 Cost estimate(const Request& request, const Math& math, double clocks) {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kSharedBytes = 175;
 constexpr double kArrivingBytes = 68;
-constexpr double kStraddling = 0.6;  // what a row's second line of the L2 adds
+constexpr double kStraddling = 0.8;  // what a row's second line of the L2 adds
 constexpr double kShortRowClocks = 7;
 constexpr double kClusterBytes = 10;
 constexpr double kLoadLatency = 1600;
@@ -112,8 +112,10 @@ double l2_bytes(const Request& request, const Tiling& tiling, const Work& work) 
   const double pixels_left = request.is_fprop() ? 0.1 : 0.5;
   const double rows_left = tiling.pixel_rows ? pixels_left : 0.5;
   const double columns_left = tiling.pixel_rows ? 0.5 : pixels_left;
-  return work.row_bytes * (tiling.multicast == Multicast::kRows ? rows_left : 1) +
-         work.column_bytes * (tiling.multicast == Multicast::kColumns ? columns_left : 1);
+  const double lines =
+      1 + kStraddling * work.straddling_bytes / (work.row_bytes + work.column_bytes);
+  return lines * (work.row_bytes * (tiling.multicast == Multicast::kRows ? rows_left : 1) +
+                  work.column_bytes * (tiling.multicast == Multicast::kColumns ? columns_left : 1));
 }
 
 double short_row_clocks(const Tiling& tiling, const Work& work) {
@@ -144,7 +146,7 @@ double mean_depth(const Request& request, int chunk_bytes) {
 ShortRows short_rows(const Request& request, const FilterRoute& route) {
   const bool pixels =
       i64{request.shape.source_channels()} * request.element_bytes() < chunk_bytes(request) &&
-      chunk_bytes(request) == device::hopper::kSwizzleBytes;
+      chunk_bytes(request) == device::hopper::kSwizzleBytes && request.shape.groups == 1;
   // A single tap stays in the ring.
   return {pixels && !route.padded && !route.transposed && request.shape.taps() > 1, pixels};
 }

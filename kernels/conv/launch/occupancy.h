@@ -34,4 +34,9 @@ inline long long shared_to_limit(const DeviceInfo& device, long long share) {
   return (too_much + 127) / 128 * 128 - kReservedShared;
 }
 
+// The same, for an even share of `ctas`.
+inline long long shared_to_spread(const DeviceInfo& device, long long ctas) {
+  return shared_to_limit(device, (ctas + device.sm_count - 1) / device.sm_count);
+}
+
 }  // namespace kiln::conv

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "conv/cost/model.h"
 #include "conv/launch/filter_copy.h"
@@ -35,7 +34,7 @@ bool is_worth_padding(const Request& request) {
   const Shape& shape = request.shape;
   const i64 bytes = i64{shape.source_channels()} * request.element_bytes();
   // The padding is never written, so it must fill whole MMAs, which are left out.
-  if (bytes % kSwizzleBytes == 0 || bytes % 32 != 0 || chunk_bytes(request) < kSwizzleBytes)
+  if (bytes % kSwizzleBytes == 0 || !fills_mmas(request) || chunk_bytes(request) < kSwizzleBytes)
     return false;
   if (shape.groups > 1 || shape.taps() == 1 || request.promotes) return false;
   if (request.runtime_shapes) return false;  // one kernel must serve every size
@@ -109,8 +108,6 @@ TensorMapRecipe planes_map(const Request& request, const Activations& tensor) {
 
 int chunk_bytes(const Request& request) {
   const i64 bytes = i64{request.shape.source_channels()} * request.element_bytes();
-  // A chunk that ran on into the next group would bring its NaNs along.
-  if (request.shape.groups > 1) return static_cast<int>(std::gcd(bytes, kSwizzleBytes));
   if (bytes <= 64) return bytes <= 32 ? 32 : 64;
   // Narrow chunks are slow to load and mean more steps. They pay only where they fit exactly, and
   // wide ones would leave a quarter of each tap's stages empty.
@@ -217,7 +214,7 @@ FilterRoute::FilterRoute(const Request& request) {
 
 std::string FilterRoute::refusal(const Request& request) const {
   if (repacked && request.shape.groups > 1)
-    return "needs a grouped filter that TMA reads as it lies";
+    return "TMA can't read this grouped filter as it lies; to_nhwc copies it first";
   if (workspace > std::size_t{1} << 31) return "the filter is too large to lay out again for TMA";
   if (workspace <= request.workspace_limit) return {};
   return fmt::format(

@@ -14,6 +14,10 @@ int channel_vector(const Request& request, const device::Strides& strides, int c
   return static_cast<int>(bits & -bits);
 }
 
+bool fills_mmas(const Request& request) {
+  return i64{request.shape.source_channels()} * request.element_bytes() % kMmaDepthBytes == 0;
+}
+
 int output_vector(const Request& request) {
   const device::Shape& shape = request.shape;
   const int channels = request.is_fprop() ? shape.dest_channels() : shape.c;

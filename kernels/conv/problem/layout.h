@@ -8,6 +8,11 @@ namespace kiln::conv {
 // A source with fewer channels may be channels-last, and its taps are taken several at a time.
 inline constexpr int kFewChannels = 16;
 
+// What an MMA takes of the reduction, in any type.
+inline constexpr int kMmaDepthBytes = 32;
+// Whether a group's source channels fill whole MMAs.
+bool fills_mmas(const Request& request);
+
 // The widest vector, in elements, that every access along the channel axis can be. There are
 // `channels` in each group.
 int channel_vector(const Request& request, const device::Strides& strides, int channels,

@@ -19,9 +19,8 @@ std::string refusal(const Request& request) {
   if (std::string why = sm90_refusal(request); !why.empty()) return why;
   if (request.type != DataType::kF32 || request.tf32) return "serves strict f32";
   if (std::string why = packing_refusal(request); !why.empty()) return why;
-  if (shape.groups != 1) return fmt::format("needs one group, not {}", shape.groups);
   if (shape.c < kFewChannels || shape.k < kFewChannels)
-    return fmt::format("needs {} channels or more", kFewChannels);
+    return fmt::format("needs {} channels or more in a group", kFewChannels);
   return {};
 }
 
@@ -35,7 +34,13 @@ Restatement split(const Request& request) {
                      .shape = shape,
                      .splits = true,
                      .repairs = true};
-  if (shape.transposed()) result.w->along = Along::kOuter;
+  if (shape.transposed()) {
+    result.w->along = Along::kOuter;
+    result.w->groups = shape.groups;
+  } else {
+    result.x->groups = shape.groups;
+  }
+  if (shape.pass != device::Pass::kForward) result.y->groups = shape.groups;
   if (request.is_fprop()) {
     constexpr int kVector = kVectorBytes / sizeof(device::BFloat16);
     (shape.transposed() ? result.shape.k : result.shape.c) =

@@ -42,25 +42,47 @@ bool scatters_phases(const Request& request) {
          std::min(shape.c, shape.k) > kThin && request.out.view.shape.product() >= kLargeOutput;
 }
 
+// For `im2col`, which alone runs groups on wgmma. Narrower ones would leave its rows empty.
+bool pads_groups(const Request& request) {
+  constexpr int kWide = 64;
+  const Shape& shape = request.shape;
+  return request.is_fprop() && shape.groups > 1 && shape.source_channels() > kWide &&
+         !fills_mmas(request) && sm90_refusal(request).empty() &&
+         tensor_type_refusal(request).empty();
+}
+
+void pad_groups(Restatement& copies, const Request& request) {
+  Shape& shape = copies.shape;
+  Arrangement &source = (shape.transposed() ? copies.y : copies.x).value(), &w = copies.w.value();
+  source.alignment = w.alignment = kMmaDepthBytes;
+  source.groups = shape.groups;
+  if (shape.transposed()) w.groups = shape.groups;
+  (shape.transposed() ? shape.k : shape.c) =
+      round_up(shape.source_channels(), kMmaDepthBytes / request.element_bytes());
+}
+
 Restatement as_nhwc(const Request& request) {
   // Below this, scattering a filter gradient costs less than another launch.
   constexpr i64 kLargeFilter = 1 << 19;
   const Shape& shape = request.shape;
   Restatement result{.names = {"x as NHWC", "w as NHWC", "dy as NHWC"}, .shape = shape};
-  if (!shape.transposed() && !tma_reads(request, shape.extents.x_strides))
+  const bool pads = pads_groups(request);
+  if (!shape.transposed() && (pads || !tma_reads(request, shape.extents.x_strides)))
     result.x = subsampled(result.shape);
   if (scatters_phases(request)) result.x = Arrangement::of(shape.extents.x);
-  if (shape.pass != device::Pass::kForward && !tma_reads(request, shape.extents.y_strides))
+  if (shape.pass != device::Pass::kForward &&
+      (pads || !tma_reads(request, shape.extents.y_strides)))
     result.y = Arrangement::of(shape.extents.y);
 
   const bool moves_filter =
       request.is_fprop()
-          ? hopper::FilterRoute(request).repacked
+          ? pads || hopper::FilterRoute(request).repacked
           : shape.w_strides.channel != 1 && request.out.view.shape.product() >= kLargeFilter;
   if (!moves_filter) return result;
   const i64 taps[] = {shape.axes[0].filter, shape.axes[1].filter, shape.axes[2].filter};
   result.w = Arrangement::of(taps);
   if (shape.transposed()) result.w->along = Along::kOuter;
+  if (pads) pad_groups(result, request);
   return result;
 }
 

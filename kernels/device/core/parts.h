@@ -7,8 +7,8 @@ namespace kiln::device {
 
 constexpr int kParts = 3;
 
-// In a filter gradient's inputs, a pixel has all channels of each part in turn, the largest part
-// first. Each starts on 16 bytes.
+// In a filter gradient's inputs, a group of a pixel has all channels of each part in turn, the
+// largest part first. Each starts on 16 bytes.
 KILN_CONSTEXPR int part_pitch(int channels) { return round_up(channels, 8); }
 
 }  // namespace kiln::device

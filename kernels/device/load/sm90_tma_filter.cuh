@@ -6,7 +6,8 @@
 namespace kiln::device::hopper {
 
 // The row operand of an fprop: one tap of the filter, for a chunk of the source's channels. The
-// map's axes are (contiguous channel, tap, other channel), so a short chunk ends in zeros.
+// map's axes are (contiguous channel, tap, other channel), so a short chunk ends in zeros, or in
+// the next group's channels.
 template <class Layer>
 struct FilterTile {
   static constexpr Tiling kTiling = Layer::kConfig.tiling;
@@ -38,7 +39,8 @@ struct FilterTile {
     }
   }
 
-  // Starts the MMAs of a step, whose chunks run fastest. A short chunk's zeros are left out.
+  // Starts the MMAs of a step, whose chunks run fastest. Those past a short chunk's end are left
+  // out.
   template <OperandLayout kPixels, class AccTile>
   static KILN_INLINE void multiply(AccTile& acc, u32 blocks, u32 pixels, u32 step,
                                    bool accumulate) {

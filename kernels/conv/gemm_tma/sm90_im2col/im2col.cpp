@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <numeric>
+
 #include "conv/cost/finalists.h"
 #include "conv/gemm_tma/cost.h"
 #include "conv/gemm_tma/sm90_im2col/config.h"
@@ -23,7 +25,8 @@ std::string refusal(const Request& request) {
     if (request.prologue || request.statistics || request.channel_norm || request.derivative ||
         request.second)
       return "fuses only its epilogue into a grouped layer";
-    if (hopper::chunk_bytes(request) < 32) return "needs a multiple of 32 bytes in each group";
+    // A last chunk runs on into the next group, whose NaNs stay out only if whole MMAs skip them.
+    if (!fills_mmas(request)) return "needs a multiple of 32 bytes in each group";
   }
   if (count_phases(request.shape) > kMaxPhases)
     return fmt::format("the strides make over {} phases", kMaxPhases);
@@ -97,7 +100,8 @@ std::vector<Variant> variants(const Request& request) {
 
   const double straddling = hopper::straddling_share(
       std::min(chunk_bytes, shape.source_channels() * request.element_bytes()),
-      shape.source_strides().spatial[0] * request.element_bytes());
+      std::gcd(shape.source_strides().spatial[0], shape.groups > 1 ? shape.source_channels() : 0) *
+          request.element_bytes());
 
   const FilterRoute filter(request);
   Finalists<Config> finalists;

@@ -145,6 +145,10 @@ class Operands {
     return kForm == Form::kParts ? part_pitch(channels) : kSwizzleBytes / sizeof(In);
   }
 
+  static KILN_INLINE int group_pitch(int channels) {
+    return kForm == Form::kParts ? kParts * part_pitch(channels) : channels;
+  }
+
   KILN_INLINE void load_x(const Tile& tile, int pixel, Point<int> corner) const {
     constexpr bool kShared = kTiling.multicast == Multicast::kRows;
     constexpr int kOwn = kShared ? kBlocks / 2 : kBlocks;
@@ -156,7 +160,8 @@ class Operands {
     for (int i = 0; i < kOwn * kBoxes; ++i) {
       const int block = (kShared ? blockIdx.x % 2 * kOwn : 0) + i / kBoxes, box = i % kBoxes;
       const auto [in_group, tap] = rows(tile, block);
-      const int channel = group(tile) * shape_.c + in_group + box * box_pitch(shape_.c);
+      const int channel =
+          group(tile) * group_pitch(shape_.c) + in_group + box * box_pitch(shape_.c);
       const u32 to = ring_.buffer() + block * kBlockBytes + box * kBoxBytes;
       if constexpr (kForm == Form::kPlanes) {
         load_box<kShared>(to, params_.row_map, ring_.full(), corner.at[0], channel, corner.outer);
@@ -177,7 +182,7 @@ class Operands {
 #pragma unroll
     for (int i = 0; i < kOwn * kBoxes; ++i) {
       const int block = (kShared ? blockIdx.x % 2 * kOwn : 0) + i / kBoxes, box = i % kBoxes;
-      const int channel = group(tile) * shape_.k + tile.column * kTiling.columns +
+      const int channel = group(tile) * group_pitch(shape_.k) + tile.column * kTiling.columns +
                           block * kBlockRows +
                           (kForm == Form::kParts ? kParts - 1 - box : box) * box_pitch(shape_.k);
       const u32 to = ring_.buffer() + (kBlocks + block) * kBlockBytes + box * kBoxBytes;

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <numeric>
 #include <set>
 
 #include "conv/cost/finalists.h"
@@ -23,7 +24,8 @@ std::string refusal(const Request& request) {
   const device::Shape& shape = request.shape;
   if (shape.pass != device::Pass::kBackwardFilter) return "serves the filter gradient";
   if (std::string why = hopper::refusal(request); !why.empty()) return why;
-  if (shape.groups > 1 && (shape.c | shape.k) * request.element_bytes() % kVectorBytes != 0)
+  const bool has_vectors = (shape.c | shape.k) * request.element_bytes() % kVectorBytes == 0;
+  if (shape.groups > 1 && !has_vectors && !request.promotes)
     return "TMA needs each group to start on a multiple of 16 bytes";
   if (std::string why = WindowStream::of_source(request).refusal(); !why.empty()) return why;
   return WindowStream::of_y(request).refusal();
@@ -93,8 +95,8 @@ std::optional<Steps> build(const Tiling& tiling, int waves, const Request& origi
   const auto map_of = [&](const WindowStream& stream, const Activations& tensor) {
     if (config.form == Form::kPlanes) return hopper::planes_map(request, tensor);
     TensorMapRecipe map = stream.map(device::hopper::kSwizzleBytes, config.depth());
-    if (config.form == Form::kParts)
-      map.sizes[0] = i64{device::kParts} * device::part_pitch(tensor.channels);
+    if (const int groups = request.shape.groups; config.form == Form::kParts)
+      map.sizes[0] = i64{groups} * device::kParts * device::part_pitch(tensor.channels / groups);
     return map;
   };
   const hopper::Maps maps{*request.x, map_of(x, Activations::x(request.shape)), *request.y,
@@ -102,6 +104,23 @@ std::optional<Steps> build(const Tiling& tiling, int waves, const Request& origi
   return slices.finish(hopper::make_step(
       {"wgrad", "conv/gemm_tma/sm90_wgrad/kernel.cuh", initialiser(config)}, request, config.tiling,
       count_tiles(request.shape, config.tiling, slices.count()), maps, slices.params()));
+}
+
+// A box's rows start wherever a pixel's or a plane's do, and there at any group and part.
+double straddling_bytes(const Request& request, const Config& config) {
+  const device::Shape& shape = request.shape;
+  const auto share = [&](const device::Strides& strides, int channels) {
+    i64 pitch = config.form == Form::kPlanes ? strides.channel : strides.spatial[0];
+    if (config.form == Form::kParts) {
+      pitch = std::gcd(pitch, device::part_pitch(channels));
+    } else if (shape.groups > 1) {
+      pitch = std::gcd(pitch, channels);
+    }
+    return hopper::straddling_share(device::hopper::kSwizzleBytes, pitch * config.element_bytes);
+  };
+  return config.block_bytes() *
+         (config.tiling.tile_blocks() * share(shape.extents.x_strides, shape.c) +
+          config.column_blocks() * share(shape.extents.y_strides, shape.k));
 }
 
 std::optional<Cost> fit_and_estimate(const Request& request, Config config, const SplitK& slices) {
@@ -121,6 +140,7 @@ std::optional<Cost> fit_and_estimate(const Request& request, Config config, cons
       .depth = config.form == Form::kParts ? 12.0 : 4.0,
       .row_bytes = 1.0 * tiling.tile_blocks() * config.block_bytes(),
       .column_bytes = 1.0 * config.column_blocks() * config.block_bytes(),
+      .straddling_bytes = straddling_bytes(request, config),
       .scale = shares_wider ? 0.995 : 1};
   return hopper::estimate(request, tiling, work) + slices.cost();
 }
@@ -137,8 +157,18 @@ std::string split_k_name(int waves) {
   return waves == 0 ? "" : waves == 1 ? "/split_k" : fmt::format("/split_k/waves{}", waves);
 }
 
+// Where the tiles alone fill the GPU, two or three slices may make the last wave a fuller one.
+std::set<int> waves_for(const Request& request, const Tiling& tiling) {
+  if (tiling.split > 1) return {0, 1};
+  std::set<int> all{0, 1, 2, 3};
+  for (const int slices : {2, 3}) {
+    const auto tiles = count_tiles(request.shape, tiling, slices);
+    all.insert(static_cast<int>(hopper::rounds(tiling, tiles, request.device)));
+  }
+  return all;
+}
+
 std::vector<Variant> variants(const Request& request) {
-  constexpr int kMostWaves = 3;
   struct Choice {
     Tiling tiling;
     int waves;
@@ -149,7 +179,7 @@ std::vector<Variant> variants(const Request& request) {
     for (const int columns : widths) {
       tiling.columns = columns;
       int fewer = 0;
-      for (int waves = 0; waves <= (tiling.split > 1 ? 1 : kMostWaves); ++waves) {
+      for (const int waves : waves_for(request, tiling)) {
         const SplitK slices = split_k_for(request, tiling, waves);
         if (waves > 0 && (!slices.uses_workspace() || slices.count() == fewer)) continue;
         if (waves > 0) fewer = slices.count();

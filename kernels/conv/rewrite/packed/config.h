@@ -42,12 +42,14 @@ struct Packing {
   Cut cuts[kAxes];
   int order[kCopyAxes] = {};  // innermost first
   int row_axes = 1;           // how many of those lie along a row
-  int width = 1;              // of a row with its padding
-  i64 pitch = 1;              // a split value's parts lie `width` apart within it
+  int groups = 1;             // equal runs of a row's columns, each padded apart
+  int width = 1;              // of a run with its padding
+  i64 pitch = 1;              // of rows; a run of split values has its parts `width` apart
 
   // A CTA's threads along a row. The rest lie down the rows.
   int lanes = 1;
-  KILN_FIELDS(outer, channels, sizes, strides, flip, cuts, order, row_axes, width, pitch, lanes);
+  KILN_FIELDS(outer, channels, sizes, strides, flip, cuts, order, row_axes, groups, width, pitch,
+              lanes);
 
   [[nodiscard]] KILN_CONSTEXPR int size(int axis) const {
     if (axis >= kChannel) return axis == kChannel ? channels : outer;
@@ -115,7 +117,7 @@ struct Params {
 
 // A thread writes `vector` elements of the copy.
 KILN_CONSTEXPR packed::Grid grid_of(const packed::Packing& packing, int vector) {
-  return {packing.rows(), packing.width / vector, packing.lanes};
+  return {packing.rows(), packing.groups * packing.width / vector, packing.lanes};
 }
 
 }  // namespace kiln::device::pack

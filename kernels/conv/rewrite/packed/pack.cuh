@@ -17,11 +17,12 @@ class Packer {
   static constexpr Packing kPacking = kIsSource ? Layer::kConfig.source : Layer::kConfig.other;
   static constexpr int kVector = 16 / sizeof(Out);
   static constexpr Grid kGrid = grid_of(kPacking, kVector);
-  static constexpr int kColumns = kPacking.columns();
+  static constexpr int kColumns = kPacking.columns() / kPacking.groups;  // of a run
   static constexpr int kInnermost = kPacking.innermost(0, kPacking.row_axes);
   // Then only that axis changes within a vector.
   static constexpr bool kHasRuns =
-      kPacking.size(kInnermost) % kVector == 0 || kPacking.size(kInnermost) == kColumns;
+      kPacking.size(kInnermost) % kVector == 0 || kPacking.size(kInnermost) == kPacking.columns();
+  static_assert(kPacking.groups == 1 || kPacking.size(kInnermost) == kPacking.columns());
   static_assert(kPacking.width % kVector == 0 && kPacking.pitch % kVector == 0);
 
  public:
@@ -31,8 +32,10 @@ class Packer {
                               const device::Params& params) {
     constexpr Packing packing = kPacking;
     constexpr Grid grid = kGrid;
-    const u32 row = grid.row(tile, threadIdx.x), column = grid.column(tile, threadIdx.x) * kVector;
-    if (row >= grid.rows || column >= packing.width) return;
+    const u32 row = grid.row(tile, threadIdx.x), across = grid.column(tile, threadIdx.x);
+    if (row >= grid.rows || across >= grid.across) return;
+    const u32 group = packing.groups > 1 ? across * kVector / packing.width : 0;
+    const u32 column = across * kVector - group * packing.width;
 
     int at[kCopyAxes];
     unravel<kPacking.row_axes, kCopyAxes>(at, row);
@@ -42,7 +45,7 @@ class Packer {
       if (i > 0 && kHasRuns) {
         ++at[kInnermost];
       } else {
-        unravel<0, kPacking.row_axes>(at, column + i);
+        unravel<0, kPacking.row_axes>(at, group * kColumns + column + i);
       }
       bool inside = kColumns == packing.width || column + i < kColumns;
       const i64 offset = locate(at, inside);
@@ -51,7 +54,8 @@ class Packer {
             params, static_cast<const In*>(tensor)[offset], at[kOuter], at[kChannel]);
     }
 
-    Out* to = static_cast<Out*>(copy) + row * packing.pitch + column;
+    Out* to = static_cast<Out*>(copy) + row * packing.pitch +
+              group * (packing.pitch / packing.groups) + column;
     if constexpr (sizeof(In) == sizeof(Out)) {
       *reinterpret_cast<Vector<In, kVector>*>(to) = values;
     } else {

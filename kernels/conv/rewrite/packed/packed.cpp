@@ -38,6 +38,7 @@ int arrange(Packing& packing, const Arrangement& arrangement) {
   for (const Axes& axes : groups) next = std::ranges::copy(axes, next).out;
   packing.row_axes = static_cast<int>(groups[0].size());
   packing.flip = arrangement.flip;
+  packing.groups = arrangement.groups;
   std::ranges::copy(arrangement.cuts, packing.cuts);
   return channels[0];
 }
@@ -62,7 +63,8 @@ int pack_lanes(const Packing& packing, int vector, int element_bytes) {
                           distance(packing, packing.innermost(packing.row_axes, kCopyAxes));
   // With a lane for each byte of an element, those down the rows read a whole sector. It takes
   // two to write one.
-  return count_lanes(packing.width / vector, along_rows, std::max(element_bytes, 2));
+  return count_lanes(packing.groups * packing.width / vector, along_rows,
+                     std::max(element_bytes, 2));
 }
 
 // Each window is a row of the sums, and the L1 serves a warp one line in a clock.
@@ -132,13 +134,14 @@ void Packed::add_copy(Tensor tensor, const Arrangement& arrangement) {
                         : tensor == kOfW ? element.filter
                                          : element.type;
   // Split-K takes a filter gradient to be dense.
-  const int vector =
-      tensor == kOfW && !is_input ? 1 : kVectorBytes / static_cast<int>(size_of(type));
-  packing.pitch = round_up<i64>(packing.columns(), vector);
-  packing.width = static_cast<int>(packing.pitch);
+  const auto bytes = static_cast<int>(size_of(type));
+  const int multiple = tensor == kOfW && !is_input ? 1 : arrangement.alignment / bytes;
+  const i64 width = round_up<i64>(packing.columns() / packing.groups, multiple);
+  packing.width = static_cast<int>(width);
+  packing.pitch = packing.groups * width;
   const i64 rows = packing.rows();
   if (splits) packing.pitch *= request_.is_fprop() ? kProducts : device::kParts;
-  packing.lanes = is_input ? pack_lanes(packing, vector, request_.element_bytes())
+  packing.lanes = is_input ? pack_lanes(packing, kVectorBytes / bytes, request_.element_bytes())
                            : count_lanes(ceil_div(packing.channels, device::unpack::kOwn),
                                          packing.strides.channel == 1, 2);
 
@@ -149,7 +152,7 @@ void Packed::add_copy(Tensor tensor, const Arrangement& arrangement) {
     copy.strides.spatial[axis] = packing.stride(kWindow + axis);
   bytes_ = round_up(bytes_, kWorkspaceAlignment);
   copy.operand.offset += bytes_;
-  bytes_ += rows * packing.pitch * size_of(type);
+  bytes_ += rows * packing.pitch * bytes;
   copies_.at(tensor) = copy;
 }
 

@@ -18,6 +18,8 @@ struct Arrangement {
   Along along = Along::kChannels;
   bool taps_first = false;  // they run faster than the tensor's own channels
   bool flip = false;
+  int groups = 1;                // that the axis along its rows has, if each is to be padded apart
+  int alignment = kVectorBytes;  // that an input's rows, or their groups, are padded to
 
   // With no cuts.
   static Arrangement of(const i64 (&sizes)[device::kAxes]);
