@@ -64,7 +64,7 @@ TEST(Reference, LeavesOpenOnlyTheSumsWhereANanMeetsPadding) {
     const ReferenceInputs inputs{.operands = {{source, ones.data()}, {other, spoiled.data()}}};
     std::string text;
     for (const ReferenceValue& each : Reference(line(pass, 5, 3, window), inputs).all())
-      text += std::isnan(each.value) ? 'N' : std::isinf(each.error) ? '?' : '.';
+      text += std::isnan(each.value) ? 'N' : each.with_padding ? '?' : '.';
     return text;
   };
   const Window strided{.stride = {2}, .pad_low = {1}};

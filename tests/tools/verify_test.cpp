@@ -57,6 +57,26 @@ float in_tf32(float sum, float x, float w) {
   return sum + cut(x) * cut(w);
 }
 
+TEST(Tolerance, AdmitsOnlyTheSumOrWhatANanBecomesWhereOneMeetsPadding) {
+  for (const bool propagates : {true, false}) {
+    const std::string table = "n,c,k,input,filter,pad,dtype,passes\n1,1,1,5,3,1,f32,fwd";
+    conv::Problem problem = parse_table(table, "test").at(0).problem;
+    problem.epilogue.propagate_nan = propagates;
+    HostData data = HostData::generate({problem}, Fill::kOnes, 1);
+    data.inputs.at(conv::kW).set({0, 0, 0}, NAN);
+    const auto admits = [&](double first) {
+      HostTensor y = right_output(data);
+      y.set({0, 0, 0}, first);
+      return Expectation(data).check(y).ok();
+    };
+    EXPECT_TRUE(admits(2));
+    EXPECT_EQ(admits(NAN), propagates);
+    EXPECT_EQ(admits(0), !propagates);
+    EXPECT_FALSE(admits(3));
+    EXPECT_FALSE(admits(HUGE_VAL));
+  }
+}
+
 TEST(Tolerance, AdmitsTheArithmeticThatIsAllowed) {
   for (const char* dtype : {"f16", "bf16", "f32"})
     EXPECT_TRUE(verdict_on(dtype, in_fp32).ok()) << dtype;

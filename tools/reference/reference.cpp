@@ -269,9 +269,13 @@ void evaluate(const Stage& stage, std::int64_t count, IndexAt index_at, Take tak
       const double inherited =
           norms_of_independent(sums[i].terms) *
           (std::sqrt(doubts[i].squares) + stage.folding_error * std::sqrt(sums[i].squares));
-      ReferenceValue value = finish(stage, indices[i], sums[i], own + inherited);
-      if (std::isnan(padded[i].value) && padded[i].terms > sums[i].terms) value.error = HUGE_VAL;
-      take(begin + static_cast<std::int64_t>(i), indices[i], stage.scales.divided(value));
+      ReferenceValue value =
+          stage.scales.divided(finish(stage, indices[i], sums[i], own + inherited));
+      if (std::isnan(padded[i].value) && padded[i].terms > sums[i].terms) {
+        const ReferenceValue other = stage.scales.divided(finish(stage, indices[i], padded[i], 0));
+        value.with_padding = {other.value, other.error};
+      }
+      take(begin + static_cast<std::int64_t>(i), indices[i], value);
     }
   });
 }
@@ -298,7 +302,7 @@ Stage second_stage(const Stage& first, const SecondConvolution& second,
                    const ReferenceInputs& inputs) {
   Source middle(first.output.type, first.output.shape);
   evaluate_all(first, [&](std::int64_t, const Dims& index, const ReferenceValue& v) {
-    middle.set(offset_of(index, middle.layout().strides), v);
+    middle.set(offset_of(index, middle.layout().strides), v.single());
   });
   const double unit = middle.settle(uses_tf32(first.problem));
   const Problem problem{.x = middle.layout(),
@@ -323,7 +327,7 @@ std::vector<ReferenceValue> normalized_pixels(const Stage& stage, const Referenc
         index[1] = at % channels;
         return index;
       },
-      [&](std::int64_t at, const Dims&, const ReferenceValue& value) { values[at] = value; });
+      [&](std::int64_t at, const Dims&, const ReferenceValue& v) { values[at] = v.single(); });
   parallel_for(std::ssize(pixels), kBatch, [&](std::int64_t at, std::int64_t end) {
     for (; at < end; ++at) norm.apply(std::span(values).subspan(at * channels, channels));
   });
@@ -400,7 +404,7 @@ Reference::Reference(const Problem& problem, const ReferenceInputs& inputs) {
 }
 
 ReferenceValue Reference::finished(const Dims& index, const ReferenceValue& value) const {
-  return derivative_ ? (*derivative_)(index, value) : value;
+  return derivative_ ? (*derivative_)(index, value.single()) : value;
 }
 
 std::vector<ReferenceValue> Reference::at(std::span<const Dims> indices) const {
@@ -448,7 +452,7 @@ ReferenceValue Reference::amax(std::span<const Dims> indices) const {
   evaluate(
       *stage_, std::ssize(values),
       [&](std::int64_t at) { return indices.empty() ? unravel(at, shape) : indices[at]; },
-      [&](std::int64_t at, const Dims&, const ReferenceValue& v) { values[at] = v; });
+      [&](std::int64_t at, const Dims&, const ReferenceValue& v) { values[at] = v.single(); });
   return stage_->scales.amax_of(values);
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -56,6 +57,17 @@ struct ReferenceValue {
   double error = 0;
   // The root of the summed squares of the sum's terms, scaled as the epilogue scales the sum.
   double norm = 0;
+
+  // A second right result, where the sum may hold padding times a NaN or an infinity.
+  struct Alternative {
+    double value, error;
+  };
+  std::optional<Alternative> with_padding = std::nullopt;
+
+  // For a later stage, which follows one value: an alternative leaves that value open.
+  [[nodiscard]] ReferenceValue single() const {
+    return {value, with_padding ? HUGE_VAL : error, norm};
+  }
 };
 
 // Stands for a NaN or an infinity, where the order of a sum decides which.

@@ -24,6 +24,16 @@ namespace {
 constexpr double kNormwiseError = 64 * 0x1p-24;
 constexpr double kNormwiseMeanError = 2e-6;
 
+bool admits(DataType type, double value, double error, double got) {
+  if (std::isnan(value) && std::isnan(got)) return true;
+  // Rounding is monotonic, so this is exactly what a kernel within the error can give.
+  const double low = conv::round_to(type, value - error);
+  const double high = error == 0 ? low : conv::round_to(type, value + error);
+  if (low <= got && got <= high) return true;
+  // A value that may have overflowed on its way has no bound, and kNotFinite is of either kind.
+  return !std::isfinite(error) && (std::isfinite(value) || !std::isfinite(got));
+}
+
 class Tally {
  public:
   explicit Tally(const HostTensor& actual) : actual_(actual) {}
@@ -32,20 +42,16 @@ class Tally {
     const DataType type = actual_.layout().type;
     const double got = actual_.at(index);
     const double error = expected.error;
-    // Rounding is monotonic, so this is exactly what a kernel within the error can give.
-    const double low = conv::round_to(type, expected.value - error);
-    const double high = error == 0 ? low : conv::round_to(type, expected.value + error);
     ++verdict_.checked;
     verdict_.exact = verdict_.exact && error == 0;
+    const auto& other = expected.with_padding;
+    if (other && admits(type, other->value, other->error, got)) return;
     if (std::isfinite(got) && std::isfinite(expected.value)) {
       const double value = std::clamp(expected.value, lowest_, highest_);
       errors_ += (got - value) * (got - value);
       squares_ += value * value;
     }
-    if (std::isnan(expected.value) && std::isnan(got)) return;
-    if (low <= got && got <= high) return;
-    // A value that may have overflowed on its way has no bound, and kNotFinite is of either kind.
-    if (!std::isfinite(error) && (std::isfinite(expected.value) || !std::isfinite(got))) return;
+    if (admits(type, expected.value, error, got)) return;
     if (!std::isfinite(got)) errors_ = HUGE_VAL;
     if (verdict_.wrong++ > 0) return;
     verdict_.first_wrong = fmt::format("[{}] is {:.9g}, not {:.9g}", fmt::join(index, ", "), got,
