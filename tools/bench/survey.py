@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LAYERS = ROOT / "tools/bench/workloads/layers.csv"
 LIBRARIES = "torchvision", "timm", "torchaudio", "transformers"
 LAUNCH_US = 2  # counts towards the floor, or the ranking would hold only tiny layers
+FIRST_CALLS_SHARE = 0.75  # of --seconds; the rest is for timing
 TABLE_PASSES = 50_000  # a workload table's size is limited
 
 
@@ -134,7 +135,8 @@ def time(options: argparse.Namespace) -> int:
 
     # The compiler has the idle cores while cuDNN has the GPU.
     with subprocess.Popen(["nice", options.bin / "bench_conv_plans", "compile", table]):
-        peers = Peers([each.workload() for each in passes], options.jobs)
+        workloads = [each.workload() for each in passes]
+        peers = Peers(workloads, options.jobs, until=start + FIRST_CALLS_SHARE * options.seconds)
         results: Json = {"format": 1, "peer": peers.wait()}
         print(f"cuDNN's first calls took {monotonic() - start:.0f} s", flush=True)
         theirs = list(itertools.takewhile(lambda _: monotonic() < deadline, peers.times()))

@@ -7,6 +7,7 @@ import multiprocessing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from time import monotonic
 from typing import Any
 
 import peer
@@ -29,11 +30,13 @@ def measure(workload: Json) -> Json:
         return {"peer_message": f"PyTorch: {error}"}
 
 
-def serve(workloads: Sequence[Json], pipe: Connection) -> None:
+def serve(workloads: Sequence[Json], pipe: Connection, until: float) -> None:
     name = peer.configure(benchmark=True, limit=10)
     # PyTorch keeps cuDNN's choices for each thread, so those made on a shared GPU are forgotten.
     with ThreadPoolExecutor(1) as thread:
-        list(thread.map(first_call, workloads))
+        for workload in workloads:
+            if monotonic() < until:
+                thread.submit(first_call, workload).result()
     pipe.send(name)
     while (index := pipe.recv()) is not None:
         pipe.send(measure(workloads[index]))
@@ -42,17 +45,18 @@ def serve(workloads: Sequence[Json], pipe: Connection) -> None:
 class Peers:
     """Processes that share the workloads out, and at once start to compile and load kernels.
 
-    Each later chooses its algorithms again, and times them, with the GPU to itself.
+    They start no such call after `until`, on the monotonic clock. Each later chooses its
+    algorithms again, and times them, with the GPU to itself.
     """
 
-    def __init__(self, workloads: Sequence[Json], processes: int) -> None:
+    def __init__(self, workloads: Sequence[Json], processes: int, until: float) -> None:
         context = multiprocessing.get_context("fork")
         self.count = len(workloads)
         self.pipes: list[Any] = []
         for first in range(processes):
             ours, theirs = context.Pipe()
             share = workloads[first::processes]
-            context.Process(target=serve, args=(share, theirs), daemon=True).start()
+            context.Process(target=serve, args=(share, theirs, until), daemon=True).start()
             theirs.close()
             self.pipes.append(ours)
 
