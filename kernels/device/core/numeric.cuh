@@ -187,26 +187,4 @@ KILN_INLINE float widen_byte_of(u32 four, int byte) {
   }
 }
 
-template <class T, int kCount>
-KILN_INLINE void store_narrowed(T* to, const Vector<RealOf<T>, kCount>& values) {
-  if constexpr (sizeof(T) == 1 && kCount >= 4) {
-    Vector<u32, kCount / 4> fours;
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4)
-      fours[i / 4] = narrow_four<T>(values[i], values[i + 1], values[i + 2], values[i + 3]);
-    *reinterpret_cast<Vector<u32, kCount / 4>*>(to) = fours;
-  } else if constexpr (kPacksInPairs<T> && kCount > 1) {
-    Vector<u32, kCount / 2> pairs;
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i)
-      pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
-    *reinterpret_cast<Vector<u32, kCount / 2>*>(to) = pairs;
-  } else {
-    Vector<T, kCount> elements;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) elements[i] = narrow<T>(values[i]);
-    *reinterpret_cast<Vector<T, kCount>*>(to) = elements;
-  }
-}
-
 }  // namespace kiln::device

@@ -2,7 +2,7 @@
 
 #include "device/core/numeric.cuh"
 
-// Accesses of up to 16 bytes of global memory, under a predicate.
+// Accesses of global memory, in vectors and under a predicate.
 namespace kiln::device {
 
 // Elements as they lie in memory, and move in registers.
@@ -13,18 +13,18 @@ using Bits = Choose<kBytes == 1, unsigned char,
 template <class T, int kCount>
 KILN_INLINE Bits<kCount * sizeof(T)> narrowed(const Vector<RealOf<T>, kCount>& values) {
   Bits<kCount * sizeof(T)> bits;
-  if constexpr (sizeof(T) == 1 || kSame<T, int>) {
-    Vector<T, kCount> elements;
-    store_narrowed(elements.values, values);
-    memcpy(&bits, &elements, sizeof(bits));
-  } else if constexpr (kSame<T, float>) {
+  if constexpr (sizeof(T) == 1 && kCount >= 4) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) bits[i] = __float_as_uint(values[i]);
-  } else if constexpr (kCount == 1) {
-    bits = narrow<T>(values[0]).bits;
-  } else {
+    for (int i = 0; i < kCount; i += 4)
+      bits[i / 4] = narrow_four<T>(values[i], values[i + 1], values[i + 2], values[i + 3]);
+  } else if constexpr (kPacksInPairs<T> && kCount > 1) {
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) bits[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+  } else {
+    Vector<T, kCount> elements;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) elements[i] = narrow<T>(values[i]);
+    memcpy(&bits, &elements, sizeof(bits));
   }
   return bits;
 }
@@ -105,6 +105,29 @@ KILN_INLINE void store_if(bool valid, void* to, const Value& bits) {
     KILN_STORE("v4.b32", "{%2,%3,%4,%5}", "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3]));
   }
 #undef KILN_STORE
+}
+
+// Use this for any vector. The compiler often splits an assignment into words, each of which then
+// writes a part of every sector.
+template <class Value>
+KILN_INLINE void store_whole(void* to, const Value& value) {
+  if constexpr (sizeof(Value) <= sizeof(u32)) {
+    *static_cast<Value*>(to) = value;
+  } else {
+    using Piece = Bits<alignof(Value)>;
+    Piece pieces[sizeof(Value) / sizeof(Piece)];
+    memcpy(pieces, &value, sizeof(Value));
+#pragma unroll
+    for (const Piece& piece : pieces) {
+      store_if(true, to, piece);
+      to = static_cast<Piece*>(to) + 1;
+    }
+  }
+}
+
+template <class T, int kCount>
+KILN_INLINE void store_narrowed(T* to, const Vector<RealOf<T>, kCount>& values) {
+  store_whole(to, narrowed<T>(values));
 }
 
 }  // namespace kiln::device

@@ -147,7 +147,8 @@ class WarpStore {
           },
           [&](int i, const Values& results) {
             if constexpr (kStaged) {
-              store_narrowed(staged_at(i), results);
+              const auto bits = narrowed<Out>(results);
+              *reinterpret_cast<Bits<sizeof(bits)>*>(staged_at(i)) = bits;
             } else {
               store_if(target(i).channels > 0, target(i).out, narrowed<Out>(results));
             }

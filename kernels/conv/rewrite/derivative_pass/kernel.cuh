@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/core/predicated.cuh"
 #include "device/pipeline/elementwise.cuh"
 #include "device/store/derivative.cuh"
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/core/predicated.cuh"
 #include "device/pipeline/elementwise.cuh"
 
 // out = p * x + q * (raw - mean) + r. Params has p, q and r as a, scale and b.

@@ -2,6 +2,7 @@
 
 #include "conv/rewrite/norm_pass/config.h"
 #include "device/core/extent.cuh"
+#include "device/core/predicated.cuh"
 #include "device/core/ptx.cuh"
 #include "device/store/block_reduce.cuh"
 #include "device/store/channel_norm.cuh"

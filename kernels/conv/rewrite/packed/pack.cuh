@@ -2,6 +2,7 @@
 
 #include "conv/rewrite/packed/config.h"
 #include "device/core/extent.cuh"
+#include "device/core/predicated.cuh"
 #include "device/load/prologue.cuh"
 
 // Copies a pass's two inputs to the workspace. Elements are loaded singly, so nothing need be
@@ -57,7 +58,7 @@ class Packer {
     Out* to = static_cast<Out*>(copy) + row * packing.pitch +
               group * (packing.pitch / packing.groups) + column;
     if constexpr (sizeof(In) == sizeof(Out)) {
-      *reinterpret_cast<Vector<In, kVector>*>(to) = values;
+      store_whole(to, values);
     } else {
       store_parts(to, values);
     }
@@ -107,8 +108,7 @@ class Packer {
     static_assert(kStride == part_pitch(kColumns));
 #pragma unroll
     for (int i = 0; i < (kIsFprop ? kProducts : kParts); ++i)
-      *reinterpret_cast<Vector<u32, kVector / 2>*>(to + i * kStride) =
-          parts[kIsFprop ? kFactors[i][kIsSource] : i];
+      store_whole(to + i * kStride, parts[kIsFprop ? kFactors[i][kIsSource] : i]);
   }
 };
 

@@ -53,9 +53,8 @@ __global__ void __launch_bounds__(Layer::kConfig.threads())
       store_narrowed(target(pixel), values);
     });
   } else {
-    share.for_each(load, [&](int pixel, const Elements& elements) {
-      *reinterpret_cast<Elements*>(target(pixel)) = elements;
-    });
+    share.for_each(
+        load, [&](int pixel, const Elements& elements) { store_whole(target(pixel), elements); });
   }
 }
 
