@@ -105,6 +105,18 @@ TEST(ConvSuite, OneImagesDataGradientRunsAsAFilterGradient) {
                 "small, 1, 5,   1,    2x3x2, 1,      tf32,  channels_first, dgrad\n");
 }
 
+TEST(ConvSuite, ABatchIsJoinedWhereTheFilterIsLarger) {
+  const std::optional<DeviceInfo> device = suite_device();
+  if (!device || device->arch.major < 8) GTEST_SKIP() << "no GPU with TF32";
+  run_rewritten("matmul",
+                "name,   n, c,   k,   input, filter, dtype, layout,         passes\n"
+                "pixels, 3, 136, 200, 5x7,   1,      tf32,  channels_last,  dgrad+dgrad_bias_relu\n"
+                "planes, 2, 72,  300, 4x6,   1,      tf32,  channels_first, dgrad+dgrad_residual\n"
+                "odd,    3, 67,  45,  1x3x3, 1,      tf32,  channels_first, dgrad\n"
+                "single, 1, 50,  64,  13,    1,      tf32,  channels_last,  dgrad\n"
+                "points, 7, 32,  96,  1x1,   1,      tf32,  channels_last,  dgrad_scale\n");
+}
+
 TEST(ConvSuite, GroupsOfF32AreCopiedToNhwc) {
   const std::optional<DeviceInfo> device = suite_device();
   if (!device || device->arch.major != 9) GTEST_SKIP() << "no Hopper GPU";

@@ -65,6 +65,23 @@ TEST(LayerKinds, LargeDepthwiseFiltersAreCheaperAsBands) {
   EXPECT_GT(estimate(25, "depthwise"), 2 * estimate(25, "banded"));
 }
 
+TEST(LayerKinds, AFewPixelsDataGradientCopiesNoLargeTf32Filter) {
+  for (const Layout layout : {Layout::kChannelsFirst, Layout::kChannelsLast}) {
+    const Layer layer{.pass = Pass::kBackwardData,
+                      .type = DataType::kF32,
+                      .x = {3, 3072, 8, 6},
+                      .w = {8192, 3072, 1, 1},
+                      .window = {},
+                      .layout = layout,
+                      .math = MathMode::kAllowTf32};
+    EXPECT_EQ(best(layer, "h100"), "matmul");
+  }
+}
+
+TEST(LayerKinds, NarrowLeavesWidePixelsThatItWouldStoreByElements) {
+  EXPECT_EQ(best(Layer{.x = {24, 96, 64, 48}, .w = {203, 96, 1, 1}, .window = {}}, "h100"), "mma");
+}
+
 TEST(LayerKinds, EachKindOfLayerGetsItsOwnAlgorithm) {
   const Layer stem{
       .x = {32, 3, 200, 160}, .w = {48, 3, 5, 5}, .window = {.stride = {2}, .pad_low = {2}}};

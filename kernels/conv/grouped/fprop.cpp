@@ -89,6 +89,17 @@ struct Stores {
   double scatter;
 };
 
+// The sectors that one store touches in each pixel. Where a lane's channels take several stores,
+// each leaves gaps, and spans the warp's whole part of the pixel.
+double sectors_of_store(const Config& config, const Request& request) {
+  const Shape& shape = request.shape;
+  const int own = 2 * config.fragments, span = 4 * own;
+  const bool pixels_adjoin = shape.groups * shape.dest_channels() <= span;
+  if (shape.dest_strides().channel != 1 || config.cta.store_vector == own || pixels_adjoin)
+    return 1;
+  return 1 + 1.0 * span * size_of(request.out.view.type) / device::kSectorBytes;
+}
+
 Stores stores_of(const Config& config, const Request& request) {
   const Shape& shape = request.shape;
   const CtaConfig& cta = config.cta;
@@ -102,9 +113,9 @@ Stores stores_of(const Config& config, const Request& request) {
     case Staging::kRows:
       return {accumulators + std::max(2 * words, 3.0 * accumulators / config.staged_vector),
               row_scatter_of(request, cta.tile, cta.tile.width() * walk_of(shape, 0).phases)};
-    // A store takes a clock for each of its pixels.
+    // A store takes a clock for each of its sectors.
     default:
-      return {8.0 * accumulators / cta.store_vector,
+      return {8.0 * accumulators / cta.store_vector * sectors_of_store(config, request),
               scatter(4 * cta.store_vector * config.element_bytes)};
   }
 }

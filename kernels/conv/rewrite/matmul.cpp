@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "conv/problem/layout.h"
-#include "conv/rewrite/rewrite.h"
+#include "conv/rewrite/packed/packed.h"
 
 // A layer that is one matrix product, as the pointwise channels-last layer with the same matrices.
 //
@@ -10,6 +10,7 @@
 //     and filter are then vectors.
 //   - The TF32 data gradient of one channels-first image, by a 1x1 filter. Both inputs have the
 //     reduction across their rows, and only a filter gradient's kernel transposes TF32 in passing.
+//     Where the filter is the largest tensor, any batch is copied to one such image.
 namespace kiln::conv {
 namespace {
 
@@ -36,6 +37,12 @@ bool are_like_vectors(const Shape& shape) {
   return true;
 }
 
+bool is_tf32_pointwise_gradient(const Request& request) {
+  const Shape& shape = request.shape;
+  return request.tf32 && shape.transposed() && is_pointwise(shape) && shape.groups == 1 &&
+         shape.w_strides.channel == 1 && shape.y_pixels() > 1 && shape.y_pixels() <= 1 << 30;
+}
+
 bool is_gradient_of_one_image(const Request& request) {
   const Shape& shape = request.shape;
   const device::Extents& e = shape.extents;
@@ -43,16 +50,34 @@ bool is_gradient_of_one_image(const Request& request) {
   if (request.epilogue.activation != device::Activation::kIdentity ||
       request.out.view.shape.product() != shape.c * shape.y_pixels())
     return false;
-  return request.tf32 && shape.transposed() && e.batch == 1 && is_pointwise(shape) &&
-         shape.groups == 1 && shape.w_strides.channel == 1 && shape.y_pixels() > 1 &&
-         shape.y_pixels() <= 1 << 30 && has_contiguous_planes(e.x_strides, e.x) &&
-         has_contiguous_planes(e.y_strides, e.y);
+  return is_tf32_pointwise_gradient(request) && e.batch == 1 &&
+         has_contiguous_planes(e.x_strides, e.x) && has_contiguous_planes(e.y_strides, e.y);
+}
+
+bool joins_images(const Request& request) {
+  const Shape& shape = request.shape;
+  return is_tf32_pointwise_gradient(request) && shape.y_pixels() < std::min(shape.c, shape.k) &&
+         !is_gradient_of_one_image(request) && packing_refusal(request).empty() &&
+         request.y->id != kWorkspace && request.w->id != kWorkspace;
+}
+
+// The image ends with the zeros that fill up its copy's rows.
+Restatement joined(const Request& request) {
+  Restatement result{.names = {"dx as one image", "", "dy as one image"}, .shape = request.shape};
+  if (!joins_images(request)) return result;
+  device::Extents& extents = result.shape.extents;
+  result.x = result.y = Arrangement::of(extents.y);
+  result.x->along = result.y->along = Along::kBatch;
+  const i64 pixels = round_up<i64>(request.shape.y_pixels(), kVectorBytes / sizeof(float));
+  extents = {.batch = 1, .x = {pixels, 1, 1}, .y = {pixels, 1, 1}};
+  return result;
 }
 
 std::string refusal(const Request& request) {
   const Shape& shape = request.shape;
   if (shape.pass == device::Pass::kBackwardBias) return "doesn't serve the bias gradient";
   if (request.runtime_shapes) return "needs sizes that are compiled in";
+  if (joins_images(request)) return of_packed<joined, &Packed::refusal>(request);
   if (shape.transposed() && (request.bias || request.scale || request.z))
     return "takes no bias, scale or residual in the data gradient";
   if (is_gradient_of_one_image(request)) return {};
@@ -90,6 +115,8 @@ Request as_filter_gradient(Request request) {
 }
 
 std::vector<Request> as_pointwise(const Request& original) {
+  if (joins_images(original))
+    return {as_filter_gradient(of_packed<joined, &Packed::part>(original))};
   if (is_gradient_of_one_image(original)) return {as_filter_gradient(original)};
   Request request = original;
   Shape& shape = request.shape;
@@ -116,10 +143,14 @@ std::vector<Request> as_pointwise(const Request& original) {
 
 }  // namespace
 
-extern const Rewrite kMatmul{.algorithm = {.name = "matmul",
-                                           .uses_tensor_cores = true,
-                                           .takes_8_bit = true,
-                                           .refusal = refusal},
-                             .parts = as_pointwise};
+extern const Rewrite kMatmul{
+    .algorithm = {.name = "matmul",
+                  .uses_tensor_cores = true,
+                  .takes_8_bit = true,
+                  .refusal = refusal},
+    .parts = as_pointwise,
+    .scratch_bytes = of_packed<joined, &Packed::scratch_bytes>,
+    .before = {of_packed<joined, &Packed::pack>, of_packed<joined, &Packed::pack_cost>},
+    .after = {of_packed<joined, &Packed::unpack>, of_packed<joined, &Packed::unpack_cost>}};
 
 }  // namespace kiln::conv

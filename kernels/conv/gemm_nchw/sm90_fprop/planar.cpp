@@ -214,7 +214,7 @@ Cost estimate(const Request& request, const Config& config) {
   const double end = 300 + accumulators / rate;
   // Few taps hide neither the start of each phase nor the work on a ragged patch. Each phase along
   // H or D also starts on patches of its own.
-  const double starts = count_phases(shape) > phases ? 1.5 : phases > 1 ? 1.1 : 1;
+  const double starts = count_phases(shape) > phases ? 1.3 : phases > 1 ? 1.1 : 1;
   const double exposed = starts * (config.patch.ragged && shape.taps() == 1 ? 1.3 : 1);
   return filter.cost() +
          Cost(request.device,

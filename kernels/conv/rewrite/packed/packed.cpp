@@ -29,8 +29,10 @@ int arrange(Packing& packing, const Arrangement& arrangement) {
                                                : Axes{kChannel, kTap, kTap + 1, kTap + 2};
   const Axes pixels{kWindow, kWindow + 1, kWindow + 2}, outer{kOuter};
   const Along along = arrangement.along;
+  const Axes batch{kWindow, kWindow + 1, kWindow + 2, kOuter};
   std::array groups = along == Along::kChannels ? std::array{channels, pixels, outer}
                       : along == Along::kPixels ? std::array{pixels, channels, outer}
+                      : along == Along::kBatch  ? std::array{batch, channels, Axes{}}
                                                 : std::array{outer, pixels, channels};
   // Neighbouring rows should be neighbours in the tensor.
   if (along == Along::kOuter && packing.strides.channel == 1) std::swap(groups[1], groups[2]);

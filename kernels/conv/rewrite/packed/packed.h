@@ -10,7 +10,8 @@ namespace kiln::conv {
 using device::packed::Packing;
 
 // Which of a copy's axes lie along its rows. The taps of its windows count among its channels.
-enum class Along { kChannels, kPixels, kOuter };
+// kBatch has the pixels of all images.
+enum class Along { kChannels, kPixels, kBatch, kOuter };
 
 // How one of x, w and y is to lie in the workspace.
 struct Arrangement {
