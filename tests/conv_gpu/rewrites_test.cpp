@@ -113,6 +113,7 @@ TEST(ConvSuite, ABatchIsJoinedWhereTheFilterIsLarger) {
                 "pixels, 3, 136, 200, 5x7,   1,      tf32,  channels_last,  dgrad+dgrad_bias_relu\n"
                 "planes, 2, 72,  300, 4x6,   1,      tf32,  channels_first, dgrad+dgrad_residual\n"
                 "odd,    3, 67,  45,  1x3x3, 1,      tf32,  channels_first, dgrad\n"
+                "image,  1, 40,  72,  3x3,   1,      tf32,  channels_first, dgrad_bias\n"
                 "single, 1, 50,  64,  13,    1,      tf32,  channels_last,  dgrad\n"
                 "points, 7, 32,  96,  1x1,   1,      tf32,  channels_last,  dgrad_scale\n");
 }

@@ -46,9 +46,9 @@ bool is_tf32_pointwise_gradient(const Request& request) {
 bool is_gradient_of_one_image(const Request& request) {
   const Shape& shape = request.shape;
   const device::Extents& e = shape.extents;
-  // A filter gradient has no activation, and is as large as its buffer.
-  if (request.epilogue.activation != device::Activation::kIdentity ||
-      request.out.view.shape.product() != shape.c * shape.y_pixels())
+  // A filter gradient has no epilogue, and is as large as its buffer.
+  if (request.epilogue.activation != device::Activation::kIdentity || request.bias ||
+      request.scale || request.z || request.out.view.shape.product() != shape.c * shape.y_pixels())
     return false;
   return is_tf32_pointwise_gradient(request) && e.batch == 1 &&
          has_contiguous_planes(e.x_strides, e.x) && has_contiguous_planes(e.y_strides, e.y);
@@ -78,9 +78,11 @@ std::string refusal(const Request& request) {
   if (shape.pass == device::Pass::kBackwardBias) return "doesn't serve the bias gradient";
   if (request.runtime_shapes) return "needs sizes that are compiled in";
   if (joins_images(request)) return of_packed<joined, &Packed::refusal>(request);
-  if (shape.transposed() && (request.bias || request.scale || request.z))
-    return "takes no bias, scale or residual in the data gradient";
   if (is_gradient_of_one_image(request)) return {};
+  if (is_tf32_pointwise_gradient(request))
+    return "needs fewer pixels than both C and K, or one channels-first image with no epilogue";
+  if (shape.transposed() && (request.bias || request.scale || request.z))
+    return "takes no bias, scale or residual in this data gradient";
   for (int axis = 0; axis < kAxes; ++axis) {
     const device::Axis& a = shape.axes[axis];
     if (a.filter != shape.extents.x[axis] || a.pad != 0 || a.dilation != 1 ||
